@@ -1,0 +1,183 @@
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <array>
+#include <atomic>
+#include <mutex>
+
+#include "device/backends.h"
+#include "device/cuda/copy_ranges.h"
+#include "device/cuda/event.h"
+#include "device/cuda/scope.h"
+
+namespace mtc {
+namespace cuda {
+namespace {
+
+cudaStream_t handle_of(c10::Stream stream) {
+  return c10::cuda::CUDAStream(stream).stream();
+}
+
+// PyTorch hands its pooled streams to many users in turn, so one of those could carry compute.
+c10::Stream new_stream(c10::DeviceIndex device) {
+  const Scope scope(device);
+  int lowest = 0;
+  int highest = 0;
+  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "read stream priorities");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "create a stream");
+  return c10::cuda::getStreamFromExternal(stream, device);
+}
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(c10::DeviceIndex index)
+      : index_(index), free_lane_(new_stream(index)), ordered_lane_(new_stream(index)) {}
+
+  c10::Device id() const override { return {c10::kCUDA, index_}; }
+  bool is_host() const override { return false; }
+
+  c10::Stream stream(Lane lane) override {
+    return lane == Lane::kFree ? free_lane_ : ordered_lane_;
+  }
+
+  c10::Stream current_stream() override { return c10::cuda::getCurrentCUDAStream(index_); }
+
+  bool is_capturing(c10::Stream stream) override {
+    const Scope scope(index_);
+    return capturing(stream);
+  }
+
+  bool is_idle(c10::Stream stream) override {
+    const Scope scope(index_);
+    // A query would invalidate a capture. Captured work does not run, so it produces nothing.
+    return capturing(stream) || finished(cudaStreamQuery(handle_of(stream)), "query a stream");
+  }
+
+  EventPtr record(c10::Stream stream) override {
+    const Scope scope(index_);
+    if (stream != free_lane_ && stream != ordered_lane_ && capturing(stream)) {
+      throw std::runtime_error("a copy cannot be ordered with a stream that is being captured");
+    }
+    auto event = std::make_shared<CudaEvent>(index_, events_);
+    check(cudaEventRecord(event->handle(), handle_of(stream)), "record an event");
+    return event;
+  }
+
+  void wait(c10::Stream stream, Event& event) override {
+    const Scope scope(index_);
+    check(cudaStreamWaitEvent(handle_of(stream), dynamic_cast<CudaEvent&>(event).handle()),
+          "make a stream wait");
+  }
+
+  void drain(c10::Stream stream) noexcept override {
+    const RelaxedCapture capture;
+    if (cudaStreamSynchronize(handle_of(stream)) != cudaSuccess) {
+      forget_error();
+    }
+  }
+
+  c10::Storage allocate(int64_t bytes, c10::Stream stream) override {
+    const c10::cuda::CUDAStreamGuard pool_of(stream);
+    const RelaxedCapture capture;
+    return new_storage(bytes, c10::cuda::CUDACachingAllocator::get());
+  }
+
+  void use_on(const c10::Storage& storage, c10::Stream stream) override {
+    c10::cuda::CUDACachingAllocator::recordStream(storage.data_ptr(),
+                                                  c10::cuda::CUDAStream(stream));
+  }
+
+  void copy(std::byte* into, const std::byte* from, int64_t bytes, c10::Stream stream) override {
+    const Scope scope(index_);
+    check(cudaMemcpyAsync(into, from, bytes, cudaMemcpyDefault, handle_of(stream)), "start a copy");
+  }
+
+  void copy_ranges(std::span<const Range> ranges, c10::Stream stream) override {
+    const Scope scope(index_);
+    check(launch_copy_ranges(ranges.data(), ranges.size(), handle_of(stream)),
+          "start the copy kernel");
+  }
+
+  c10::DataPtr allocate_staging(int64_t bytes) override {
+    const Scope scope(index_);
+    void* data = nullptr;
+    check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable), "allocate pinned staging memory");
+    return {data, data, [](void* block) { cudaFreeHost(block); }, c10::kCPU};
+  }
+
+  c10::Storage allocate_pinned_result(int64_t bytes) override {
+    const Scope scope(index_);
+    return new_storage(bytes, at::detail::getCUDAHooks().getPinnedMemoryAllocator());
+  }
+
+  bool is_pinned(const std::byte* data) override {
+    const Scope scope(index_);
+    cudaPointerAttributes attributes{};
+    if (cudaPointerGetAttributes(&attributes, data) != cudaSuccess) {
+      forget_error();
+      return false;
+    }
+    return attributes.type == cudaMemoryTypeHost;
+  }
+
+  void pin(std::byte* data, int64_t bytes) override {
+    const Scope scope(index_);
+    check(cudaHostRegister(data, bytes, cudaHostRegisterPortable), "page-lock memory");
+  }
+
+  void unpin(std::byte* data) noexcept override {
+    try {
+      const Scope scope(index_);
+      check(cudaHostUnregister(data), "unlock memory");
+    } catch (const std::exception&) {
+      forget_error();  // The context is gone, and the lock with it.
+    }
+  }
+
+ private:
+  static bool capturing(c10::Stream stream) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    check(cudaStreamIsCapturing(handle_of(stream), &status), "query a stream");
+    return status != cudaStreamCaptureStatusNone;
+  }
+
+  c10::DeviceIndex index_;
+  c10::Stream free_lane_;
+  c10::Stream ordered_lane_;
+  EventCache events_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+int cuda_build_version() {
+  return CUDART_VERSION;
+}
+
+Device& cuda_device(c10::DeviceIndex index) {
+  static std::array<std::atomic<Device*>, C10_COMPILE_TIME_MAX_GPUS> devices{};
+  static std::mutex creation;
+  std::atomic<Device*>& device = devices.at(index);
+  if (device.load() == nullptr) {
+    const std::scoped_lock lock(creation);
+    if (device.load() == nullptr) {
+      device.store(new cuda::CudaDevice(index));
+    }
+  }
+  return *device.load();
+}
+
+Device* cuda_device_in_use() {
+  const c10::DeviceIndex index = c10::cuda::current_device();
+  return c10::cuda::hasPrimaryContext(index) ? &cuda_device(index) : nullptr;
+}
+
+void tolerate_graph_capture() {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cuda::check(cudaThreadExchangeStreamCaptureMode(&mode), "set the capture mode");
+}
+
+}  // namespace mtc

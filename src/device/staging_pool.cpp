@@ -1,0 +1,67 @@
+#include "device/staging_pool.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "device/backoff.h"
+#include "plan/limits.h"
+
+namespace mtc {
+
+void StagingPool::reserve(Device& device, size_t slices) {
+  constexpr size_t kMinBlocks = 4;
+  const size_t wanted = std::min(max_blocks_, std::max(kMinBlocks, std::bit_ceil(2 * slices)));
+  const auto missing = [&] {
+    const std::scoped_lock lock(mutex_);
+    return wanted - std::min(wanted, blocks_);
+  };
+  if (missing() == 0) {
+    return;
+  }
+  // Pinning is slow, and other transfers go on with the blocks that exist.
+  const std::scoped_lock growing(growth_);
+  const size_t count = missing();
+  if (count == 0) {
+    return;
+  }
+  c10::DataPtr slab = device.allocate_staging(static_cast<int64_t>(count) * kSliceBytes);
+  auto* data = static_cast<std::byte*>(slab.get());
+  const std::scoped_lock lock(mutex_);
+  free_.reserve(wanted);
+  slabs_.push_back(std::move(slab));
+  for (size_t block = 0; block < count; ++block) {
+    free_.push_back(data + (block * kSliceBytes));
+  }
+  blocks_ = wanted;
+}
+
+StagingPool::Block StagingPool::acquire() {
+  for (Backoff backoff;; backoff.pause()) {
+    const std::scoped_lock lock(mutex_);
+    while (!in_flight_.empty() && in_flight_.front().event->done()) {
+      free_.push_back(in_flight_.front().data);
+      in_flight_.pop_front();
+    }
+    if (!free_.empty()) {
+      std::byte* data = free_.back();
+      free_.pop_back();
+      return {*this, data};
+    }
+  }
+}
+
+void StagingPool::release(std::byte* data, EventPtr read_until) {
+  const std::scoped_lock lock(mutex_);
+  if (read_until) {
+    in_flight_.push_back({.data = data, .event = std::move(read_until)});
+  } else {
+    free_.push_back(data);
+  }
+}
+
+int64_t StagingPool::bytes() const {
+  const std::scoped_lock lock(mutex_);
+  return static_cast<int64_t>(blocks_) * kSliceBytes;
+}
+
+}  // namespace mtc

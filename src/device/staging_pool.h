@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <vector>
+
+#include "device/device.h"
+
+namespace mtc {
+
+// Pinned blocks of kSliceBytes, shared by all threads and devices. Its size depends on the largest
+// transfer so far and never on timing, so it stops growing after warm-up.
+class StagingPool {
+ public:
+  // One block, held by one thread from filling it to sending it.
+  class Block {
+   public:
+    Block(StagingPool& pool, std::byte* data) : pool_(&pool), data_(data) {}
+    ~Block() { pool_->release(data_, std::move(read_until_)); }
+    Block(const Block&) = delete;
+    Block& operator=(const Block&) = delete;
+
+    std::byte* data() const { return data_; }
+    // The block is not handed out again before this event.
+    void read_until(EventPtr event) { read_until_ = std::move(event); }
+
+   private:
+    StagingPool* pool_;
+    std::byte* data_;
+    EventPtr read_until_;
+  };
+
+  explicit StagingPool(size_t max_blocks) : max_blocks_(max_blocks) {}
+
+  // Grows the pool to suit a transfer of this many slices.
+  void reserve(Device& device, size_t slices);
+
+  // Follows a reserve(). Blocks go to Lane::kFree alone, so a wait here lasts one slice's copy.
+  Block acquire();
+
+  int64_t bytes() const;
+
+ private:
+  struct InFlight {
+    std::byte* data;
+    EventPtr event;
+  };
+
+  void release(std::byte* data, EventPtr read_until);
+
+  const size_t max_blocks_;
+  std::mutex growth_;
+  mutable std::mutex mutex_;
+  size_t blocks_ = 0;
+  std::vector<c10::DataPtr> slabs_;
+  // A stack, so that small transfers reuse the block that is still in the cache.
+  std::vector<std::byte*> free_;
+  std::deque<InFlight> in_flight_;
+};
+
+}  // namespace mtc

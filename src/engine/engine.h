@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "device/staging_pool.h"
+#include "engine/flow.h"
+#include "engine/settings.h"
+#include "engine/transfer.h"
+
+namespace mtc {
+
+// Decides which threads run a transfer. Any thread may call any method.
+class Engine {
+ public:
+  explicit Engine(Settings settings);
+
+  // A cheap transfer is sent on return. Any other gets under way by itself if `background`, and
+  // else in advance().
+  std::shared_ptr<Transfer> start(Request request, bool background);
+
+  // Works on the transfer, or waits, until it has reached the phase. False at the deadline.
+  bool advance(const std::shared_ptr<Transfer>& transfer, Phase phase, Deadline deadline = kNever);
+
+  // Cancels what is left, waits until no thread or GPU touches its memory, and frees its results.
+  static void abandon(const std::shared_ptr<Transfer>& transfer) noexcept;
+
+  // Waits for the background work. From then on, callers run their transfers themselves.
+  void stop_threads();
+
+  bool has_started_threads() const { return started_threads_.load(); }
+  const Settings& settings() const { return settings_; }
+  int64_t staging_bytes() const { return pool_.bytes(); }
+
+ private:
+  // Started on first use. Null once stopped, or while no thread can be had.
+  std::shared_ptr<Flow> flow();
+
+  Settings settings_;
+  StagingPool pool_;
+  std::mutex mutex_;
+  std::shared_ptr<Flow> flow_;
+  bool stopped_ = false;
+  std::atomic<bool> started_threads_ = false;
+};
+
+}  // namespace mtc

@@ -1,0 +1,79 @@
+#include "engine/producers.h"
+
+#include <algorithm>
+
+namespace mtc {
+namespace {
+
+bool is_pinned(const Leaf& leaf, Device& gpu) {
+  return leaf.origin == Origin::kHost && leaf.bytes > 0 && gpu.is_pinned(leaf.data);
+}
+
+}  // namespace
+
+Producers::Producers(Request& request) {
+  if (!request.target.device->is_host()) {
+    capture_for_gpu_target(request);
+    return;
+  }
+  for (const DeviceStream& gpu : request.gpus) {
+    capture_for_host_target(request, gpu);
+  }
+}
+
+void Producers::capture(const DeviceStream& producer) {
+  pending_.push_back(
+      {.device = producer.device, .event = producer.device->record(producer.stream)});
+}
+
+void Producers::capture_for_gpu_target(Request& request) {
+  Device& gpu = *request.target.device;
+  // An idle stream fills nothing, which saves asking the driver about every small leaf.
+  const bool busy = !request.settled && !gpu.is_idle(request.target.stream);
+  bool filling = false;
+  for (Leaf& leaf : request.leaves) {
+    if ((!busy && leaf.packed) || !is_pinned(leaf, gpu)) {
+      continue;
+    }
+    filling |= busy;
+    gates_host_ |= busy && !leaf.flat;
+    leaf.origin = busy && leaf.flat ? Origin::kFilling : Origin::kPinned;
+    // Packing would mean that the CPU waits. The copy engine can wait in its place.
+    leaf.packed &= leaf.origin != Origin::kFilling;
+  }
+  if (filling) {
+    capture(request.target);
+  }
+}
+
+void Producers::capture_for_host_target(const Request& request, const DeviceStream& gpu) {
+  const bool downloads = std::ranges::any_of(request.leaves, [&](const Leaf& leaf) {
+    return leaf.origin == Origin::kDevice && leaf.device == gpu.device->id().index();
+  });
+  if ((!downloads && request.settled) || gpu.device->is_idle(gpu.stream)) {
+    return;
+  }
+  const bool filling =
+      !request.settled && std::ranges::any_of(request.leaves, [&](const Leaf& leaf) {
+        return is_pinned(leaf, *gpu.device);
+      });
+  // A copy to pageable memory holds its thread for as long as it waits.
+  gates_host_ |= filling || (downloads && !request.options.pinned_staging);
+  if (filling || downloads) {
+    capture(gpu);
+  }
+}
+
+bool Producers::finished() const {
+  return std::ranges::all_of(pending_, [](const Pending& work) { return work.event->done(); });
+}
+
+void Producers::order_lane(Device& device) const {
+  for (const Pending& work : pending_) {
+    if (work.device == &device) {
+      device.wait(device.stream(Lane::kOrdered), *work.event);
+    }
+  }
+}
+
+}  // namespace mtc

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include "engine/request.h"
+
+namespace mtc {
+
+// The GPU work that a request's sources depend on, as queued at the time of the call.
+class Producers {
+ public:
+  // Runs on the caller's thread. Marks the host leaves that are pinned or still filling.
+  explicit Producers(Request& request);
+
+  // Whether the CPU has to read something that this work writes, and so must wait for it.
+  bool gates_host() const { return gates_host_; }
+  bool finished() const;
+
+  // Makes the device's ordered lane wait for its part of the work.
+  void order_lane(Device& device) const;
+
+ private:
+  struct Pending {
+    Device* device;
+    EventPtr event;
+  };
+
+  void capture(const DeviceStream& producer);
+  void capture_for_gpu_target(Request& request);
+  void capture_for_host_target(const Request& request, const DeviceStream& gpu);
+
+  c10::SmallVector<Pending, 1> pending_;
+  bool gates_host_ = false;
+};
+
+}  // namespace mtc

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <exception>
+#include <memory>
+#include <vector>
+
+#include "device/device.h"
+#include "plan/leaf.h"
+#include "plan/options.h"
+#include "sources/file.h"
+
+namespace mtc {
+
+// What to copy, and where to. Whoever makes one keeps the leaves' memory alive until
+// Transfer::reads_sources() is false.
+struct Request {
+  LeafList leaves{};
+  Options options{};
+  DeviceStream target;
+  // For a host target: the GPUs that hold leaves, or whose work may be filling pinned ones.
+  std::vector<DeviceStream> gpus{};
+  std::shared_ptr<const File> file{};
+  // No queued work writes to any leaf in host memory.
+  bool settled = false;
+  bool inference_mode = false;
+  // For a host target: the GPU to pin all results for.
+  Device* pin_results_for = nullptr;
+  // Allocate from the pool of the caller's stream if that is idle. See Note [Which pool].
+  bool prefer_callers_pool = false;
+};
+
+// A failure that one leaf is to blame for.
+class LeafFailure : public std::exception {
+ public:
+  // Takes the exception that is being handled as its cause.
+  explicit LeafFailure(size_t leaf) : leaf_(leaf), cause_(std::current_exception()) {}
+
+  const char* what() const noexcept override { return "a leaf could not be copied"; }
+  size_t leaf() const { return leaf_; }
+  const std::exception_ptr& cause() const { return cause_; }
+
+ private:
+  size_t leaf_;
+  std::exception_ptr cause_;
+};
+
+}  // namespace mtc

@@ -1,0 +1,72 @@
+#include "engine/settings.h"
+
+#include <oneapi/tbb/info.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "plan/limits.h"
+
+namespace mtc {
+namespace {
+
+// More threads than this add no memory bandwidth that the bus could use.
+constexpr int kMostUsefulThreads = 16;
+constexpr int kDefaultStagingMiB = 256;
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): read under the GIL
+  return value == nullptr ? "" : value;
+}
+
+std::optional<int> positive_number(std::string_view text) {
+  int number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  if (error != std::errc() || end != text.end() || number < 1) {
+    return std::nullopt;
+  }
+  return number;
+}
+
+int setting(const char* name, int fallback, int most) {
+  const std::string_view text = variable(name);
+  if (text.empty()) {
+    return fallback;
+  }
+  const std::optional<int> number = positive_number(text);
+  if (!number || *number > most) {
+    throw std::invalid_argument(std::string(name) + " must be a whole number from 1 to " +
+                                std::to_string(most) + ", got '" + std::string(text) + "'");
+  }
+  return *number;
+}
+
+int allowed_cpus(pid_t process) {
+  cpu_set_t set;
+  return sched_getaffinity(process, sizeof(set), &set) == 0 ? CPU_COUNT(&set) : 0;
+}
+
+int share_of_cpus() {
+  const int usable = tbb::info::default_concurrency();  // Honours affinity and quotas.
+  const int ranks = positive_number(variable("LOCAL_WORLD_SIZE")).value_or(1);
+  // A rank that is bound to fewer CPUs than its launcher has been given its share already.
+  const int launcher = allowed_cpus(getppid());
+  const int shared = allowed_cpus(0) < launcher ? launcher : usable;
+  return std::clamp(std::min(usable, shared / ranks), 1, kMostUsefulThreads);
+}
+
+}  // namespace
+
+Settings settings_from_environment() {
+  return {.threads = setting("MTC_LOADER_THREADS", share_of_cpus(), 256),
+          .staging_cap_bytes = setting("MTC_LOADER_STAGING_MIB", kDefaultStagingMiB, 65536) * kMiB};
+}
+
+}  // namespace mtc

@@ -1,0 +1,163 @@
+#include "plan/gather.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "plan/stream_copy.h"
+#include "plan/strides.h"
+
+namespace mtc {
+namespace {
+
+// A strided source as nested loops over runs of adjacent bytes, innermost loop first.
+struct Loops {
+  int64_t run_bytes;
+  Dims counts;
+  Dims steps;
+};
+
+Loops loops_over(const LeafList& leaves, const Leaf& leaf) {
+  const c10::IntArrayRef sizes = leaves.sizes(leaf);
+  const c10::IntArrayRef steps = leaves.source_byte_strides(leaf);
+  Loops loops{.run_bytes = leaf.element_size, .counts = {}, .steps = {}};
+  for (const int64_t dim : dims_by_stride(sizes, leaves.output_strides(leaf))) {
+    if (loops.counts.empty() && steps[dim] == loops.run_bytes) {
+      loops.run_bytes *= sizes[dim];
+    } else if (!loops.counts.empty() && steps[dim] == loops.steps.back() * loops.counts.back()) {
+      loops.counts.back() *= sizes[dim];
+    } else {
+      loops.counts.push_back(sizes[dim]);
+      loops.steps.push_back(steps[dim]);
+    }
+  }
+  if (loops.counts.empty()) {
+    loops.counts.push_back(1);
+    loops.steps.push_back(0);
+  }
+  return loops;
+}
+
+// With a size known at compile time, each copy is one load and one store.
+template <int64_t kFixedBytes>
+void copy_runs_of(std::byte* into, const std::byte* from, int64_t count, int64_t step,
+                  int64_t run_bytes) {
+  const int64_t bytes = kFixedBytes != 0 ? kFixedBytes : run_bytes;
+  for (int64_t run = 0; run < count; ++run) {
+    std::memcpy(into + (run * bytes), from + (run * step), bytes);
+  }
+}
+
+auto run_copier(int64_t run_bytes) {
+  switch (run_bytes) {
+    case 1:
+      return copy_runs_of<1>;
+    case 2:
+      return copy_runs_of<2>;
+    case 4:
+      return copy_runs_of<4>;
+    case 8:
+      return copy_runs_of<8>;
+    case 16:
+      return copy_runs_of<16>;
+    default:
+      return copy_runs_of<0>;
+  }
+}
+
+void gather_strided(const Loops& loops, const std::byte* data, int64_t begin, int64_t end,
+                    std::byte* into) {
+  const auto copy_runs = run_copier(loops.run_bytes);
+  Dims index(loops.counts.size());
+  int64_t at = 0;
+  int64_t run = begin / loops.run_bytes;
+  for (size_t dim = 0; run > 0; ++dim) {
+    index[dim] = run % loops.counts[dim];
+    at += index[dim] * loops.steps[dim];
+    run /= loops.counts[dim];
+  }
+  int64_t skip = begin % loops.run_bytes;
+  for (int64_t left = end - begin; left > 0;) {
+    int64_t runs = loops.counts[0] - index[0];
+    int64_t bytes = runs * loops.run_bytes;
+    if (skip != 0 || left < loops.run_bytes) {
+      runs = 1;
+      bytes = std::min(left, loops.run_bytes - skip);
+      std::memcpy(into, data + at + skip, bytes);
+      skip = 0;
+    } else {
+      if (bytes > left) {
+        runs = left / loops.run_bytes;
+        bytes = runs * loops.run_bytes;
+      }
+      copy_runs(into, data + at, runs, loops.steps[0], loops.run_bytes);
+    }
+    into += bytes;
+    left -= bytes;
+    index[0] += runs;
+    at += runs * loops.steps[0];
+    for (size_t dim = 0; dim + 1 < index.size() && index[dim] == loops.counts[dim]; ++dim) {
+      at += loops.steps[dim + 1] - (loops.counts[dim] * loops.steps[dim]);
+      index[dim] = 0;
+      ++index[dim + 1];
+    }
+  }
+}
+
+void swap_bytes(const Leaf& leaf, std::byte* data, int64_t bytes) {
+  const int64_t width = c10::isComplexType(leaf.dtype) ? leaf.element_size / 2 : leaf.element_size;
+  for (int64_t at = 0; at < bytes; at += width) {
+    std::reverse(data + at, data + at + width);
+  }
+}
+
+}  // namespace
+
+void gather(const LeafList& leaves, const Leaf& leaf, int64_t begin, int64_t end, std::byte* into,
+            Stores stores) {
+  constexpr int64_t kWorthStreaming = 16 * kKiB;
+  const int64_t bytes = end - begin;
+  if (bytes == 0) {
+    return;
+  }
+  if (!leaf.flat) {
+    gather_strided(loops_over(leaves, leaf), leaf.data, begin, end, into);
+    if (leaf.byte_swapped) {
+      swap_bytes(leaf, into, bytes);
+    }
+  } else if (stores == Stores::kStreaming && bytes >= kWorthStreaming) {
+    stream_copy(into, leaf.data + begin, bytes);
+  } else {
+    std::memcpy(into, leaf.data + begin, bytes);
+  }
+}
+
+void fill_span(const LeafList& leaves, const Layout& layout, const Span& span, std::byte* into,
+               Stores stores) {
+  const int64_t end = span.offset + span.bytes;
+  int64_t filled = span.offset;
+  const auto zero_up_to = [&](int64_t offset) {
+    if (offset > filled) {
+      std::memset(into + (filled - span.offset), 0, offset - filled);
+      filled = offset;
+    }
+  };
+  for (uint32_t index = span.first_leaf; index != kNoLeaf;) {
+    const Place& place = layout.place(index);
+    if (place.offset >= end) {
+      break;
+    }
+    if (place.next_leaf != kNoLeaf) {
+      __builtin_prefetch(leaves[place.next_leaf].data);
+    }
+    zero_up_to(place.offset);
+    const Leaf& leaf = leaves[index];
+    const int64_t stop = std::min(end, place.offset + leaf.bytes);
+    gather(leaves, leaf, filled - place.offset, stop - place.offset, into + (filled - span.offset),
+           stores);
+    filled = stop;
+    index = place.next_leaf;
+  }
+  zero_up_to(end);
+}
+
+}  // namespace mtc

@@ -1,0 +1,72 @@
+#include "plan/layout.h"
+
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+
+namespace mtc {
+
+Layout::Layout(const LeafList& leaves, const Options& options) {
+  struct OpenBuffer {
+    c10::ScalarType dtype;
+    c10::DeviceIndex device;
+    uint32_t index;
+  };
+  c10::SmallVector<OpenBuffer, 8> open;
+  places_.reserve(leaves.size());
+  for (uint32_t index = 0; index < leaves.size(); ++index) {
+    const Leaf& leaf = leaves[index];
+    if (!leaf.packed) {
+      open_buffer(index, leaf);
+      continue;
+    }
+    auto* match = std::ranges::find_if(open, [&](const OpenBuffer& candidate) {
+      return candidate.dtype == leaf.dtype && candidate.device == leaf.device;
+    });
+    if (match == open.end()) {
+      open.push_back(
+          {.dtype = leaf.dtype, .device = leaf.device, .index = open_buffer(index, leaf)});
+    } else if (!append(match->index, index, leaf, options)) {
+      match->index = open_buffer(index, leaf);
+    }
+  }
+}
+
+uint32_t Layout::open_buffer(uint32_t index, const Leaf& leaf) {
+  const auto buffer = static_cast<uint32_t>(buffers_.size());
+  buffers_.push_back(
+      {.bytes = leaf.bytes, .first_leaf = index, .last_leaf = index, .packed = leaf.packed});
+  places_.push_back({.offset = 0, .buffer = buffer, .next_leaf = kNoLeaf});
+  return buffer;
+}
+
+bool Layout::append(uint32_t buffer, uint32_t index, const Leaf& leaf, const Options& options) {
+  Buffer& into = buffers_[buffer];
+  const int64_t offset = round_up(into.bytes, round_up(options.alignment, leaf.element_size));
+  // A new buffer meets any alignment at offset 0, so a huge one costs no memory.
+  if (offset + leaf.bytes > options.chunk_bytes || offset - into.bytes > kMaxPaddingBytes) {
+    return false;
+  }
+  places_[into.last_leaf].next_leaf = index;
+  places_.push_back({.offset = offset, .buffer = buffer, .next_leaf = kNoLeaf});
+  into.last_leaf = index;
+  into.bytes = offset + leaf.bytes;
+  return true;
+}
+
+const std::byte* Layout::ready_made(const LeafList& leaves, const Buffer& buffer) const {
+  const Leaf& first = leaves[buffer.first_leaf];
+  if (!buffer.packed) {
+    return first.flat ? first.data : nullptr;
+  }
+  for (uint32_t index = buffer.first_leaf; index != kNoLeaf; index = places_[index].next_leaf) {
+    const Leaf& leaf = leaves[index];
+    if (leaf.origin != Origin::kBlock || !leaf.flat ||
+        leaf.data - first.data != places_[index].offset) {
+      return nullptr;
+    }
+  }
+  return first.data;
+}
+
+}  // namespace mtc

@@ -1,0 +1,92 @@
+#include "plan/leaf.h"
+
+#include <ATen/ExpandUtils.h>
+
+#include <bit>
+#include <cstdlib>
+#include <stdexcept>
+
+#include "plan/limits.h"
+#include "plan/strides.h"
+
+namespace mtc {
+namespace {
+
+// What `.to()` gives for a source with these strides.
+Dims preserved_strides(c10::IntArrayRef sizes, const Dims& source, bool empty) {
+  if (empty || is_dense(sizes, source)) {
+    return source;
+  }
+  const std::vector<int64_t> dense = at::infer_dense_strides(sizes, source);
+  return {dense.begin(), dense.end()};
+}
+
+}  // namespace
+
+void LeafList::reserve(size_t leaves) {
+  leaves_.reserve(leaves);
+  dims_.reserve(leaves * 4);
+}
+
+void LeafList::add(const ArrayView& array, bool packed, bool row_major) {
+  if (leaves_.size() >= kMaxLeaves) {
+    throw std::length_error("the batch holds more than the limit of 1,048,576 arrays");
+  }
+  const auto element_size = static_cast<uint8_t>(c10::elementSize(array.dtype));
+  Leaf leaf{.data = array.data,
+            .file_offset = array.file_offset,
+            .bytes = byte_count(array.sizes, element_size),
+            .dims_at = static_cast<uint32_t>(dims_.size()),
+            .rank = static_cast<uint8_t>(array.sizes.size()),
+            .element_size = element_size,
+            .dtype = array.dtype,
+            .origin = array.origin,
+            .device = array.device,
+            .byte_swapped = array.byte_swapped,
+            .flat = true,
+            .packed = packed};
+  append_dims(array.sizes);
+  if (row_major ? array.known_row_major : array.known_dense) {
+    append_dims(array.strides);
+  } else {
+    leaf.flat = append_strides(array, leaf, row_major);
+  }
+  leaves_.push_back(leaf);
+}
+
+void LeafList::append_dims(c10::IntArrayRef values) {
+  for (const int64_t value : values) {
+    dims_.push_back(value);
+  }
+}
+
+// Returns whether the leaf is flat.
+bool LeafList::append_strides(const ArrayView& array, const Leaf& leaf, bool row_major) {
+  const int shift = std::countr_zero(leaf.element_size);
+  Dims source_bytes(leaf.rank);
+  Dims source_elements(leaf.rank);
+  bool whole_elements = true;
+  for (size_t dim = 0; dim < leaf.rank; ++dim) {
+    // A stride that overflows belongs to a dimension that is never stepped along.
+    __builtin_mul_overflow(array.strides[dim], array.stride_unit, &source_bytes[dim]);
+    source_elements[dim] = std::abs(source_bytes[dim] >> shift);
+    whole_elements &= (source_bytes[dim] & (leaf.element_size - 1)) == 0;
+  }
+  const Dims output = row_major || !whole_elements
+                          ? row_major_strides(array.sizes)
+                          : preserved_strides(array.sizes, source_elements, leaf.bytes == 0);
+  append_dims(output);
+  if (leaf.bytes == 0) {
+    return true;
+  }
+  bool flat = !array.byte_swapped;
+  for (size_t dim = 0; dim < leaf.rank; ++dim) {
+    flat &= array.sizes[dim] == 1 || source_bytes[dim] == output[dim] * leaf.element_size;
+  }
+  if (!flat) {
+    append_dims(source_bytes);
+  }
+  return flat;
+}
+
+}  // namespace mtc

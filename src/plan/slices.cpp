@@ -1,0 +1,35 @@
+#include "plan/slices.h"
+
+#include <algorithm>
+
+namespace mtc {
+
+void Slices::add(const LeafList& leaves, const Layout& layout, uint32_t buffer) {
+  constexpr int64_t kCacheLine = 64;
+  const int64_t total = layout.buffers()[buffer].bytes;
+  uint32_t leaf = layout.buffers()[buffer].first_leaf;
+  for (int64_t offset = 0; offset < total;) {
+    const int64_t bytes = std::min({total - offset, span_bytes_, slice_bytes_});
+    if (bytes > room_) {
+      starts_.push_back(spans_.size());
+      room_ = slice_bytes_;
+    }
+    while (leaf != kNoLeaf && layout.place(leaf).offset + leaves[leaf].bytes <= offset) {
+      leaf = layout.place(leaf).next_leaf;
+    }
+    spans_.push_back({.buffer = buffer,
+                      .first_leaf = leaf,
+                      .offset = offset,
+                      .bytes = bytes,
+                      .staged_at = slice_bytes_ - room_});
+    room_ -= round_up(bytes, kCacheLine);
+    offset += bytes;
+  }
+}
+
+std::span<const Span> Slices::operator[](size_t slice) const {
+  const size_t end = slice + 1 < starts_.size() ? starts_[slice + 1] : spans_.size();
+  return std::span(spans_).subspan(starts_[slice], end - starts_[slice]);
+}
+
+}  // namespace mtc

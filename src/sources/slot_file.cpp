@@ -1,0 +1,190 @@
+#include "sources/slot_file.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <stdexcept>
+
+#include "plan/limits.h"
+
+namespace mtc {
+
+// Only a slot's owner writes its range. Others read it as a hint.
+struct SlotFile::Entry {
+  std::atomic<uint64_t> owner;
+  std::atomic<int64_t> offset;
+  std::atomic<int64_t> capacity;
+};
+
+// All zeros is the empty table.
+struct SlotFile::Table {
+  std::atomic<uint32_t> slots;
+  std::atomic<uint32_t> serial;
+  std::atomic<int64_t> used_bytes;
+  std::array<Entry, kMaxSlots> entries;
+};
+
+namespace {
+
+// A multiple of every page size.
+constexpr int64_t kGranule = 64 * kKiB;
+constexpr int64_t kTableBytes = 2 * kGranule;
+
+// Claims the memory now: a failure at first touch would be a bus error.
+int commit(int fd, int64_t offset, int64_t bytes) {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 &&
+      static_cast<rlim_t>(offset + bytes) > limit.rlim_cur) {
+    errno = EFBIG;  // Trying would raise SIGXFSZ.
+    throw_errno("cannot allocate shared memory");
+  }
+  while (fallocate(fd, 0, offset, bytes) != 0) {
+    if (errno != EINTR) {
+      throw_errno("cannot allocate shared memory");
+    }
+  }
+  return fd;
+}
+
+bool is_vacant(uint64_t owner) {
+  return owner == 0 || (kill(static_cast<pid_t>(owner >> 32U), 0) != 0 && errno == ESRCH);
+}
+
+}  // namespace
+
+Slot::~Slot() {
+  if (file_) {
+    file_->free(ticket_);
+  }
+}
+
+Mapping& Slot::memory() {
+  if (!memory_) {
+    memory_ = file_->map(ticket_.slot);
+  }
+  return *memory_;
+}
+
+SlotFile::SlotFile(int fd)
+    : fd_(fd), process_(getpid()), header_(commit(fd_.get(), 0, kTableBytes), 0, kTableBytes) {
+  static_assert(sizeof(Table) <= kTableBytes);
+}
+
+SlotFile::Table& SlotFile::table() const {
+  return *reinterpret_cast<Table*>(header_.data());
+}
+
+uint64_t SlotFile::new_owner() {
+  return (static_cast<uint64_t>(process_) << 32U) | table().serial.fetch_add(1);
+}
+
+template <typename Suits>
+std::unique_ptr<Slot> SlotFile::take_free(Suits suits) {
+  const uint32_t slots = std::min(table().slots.load(), kMaxSlots);
+  for (uint32_t slot = 0; slot < slots; ++slot) {
+    Entry& entry = table().entries.at(slot);
+    uint64_t owner = entry.owner.load();
+    if (suits(slot, entry, owner) && is_vacant(owner)) {
+      const Ticket ticket{.slot = slot, .owner = new_owner()};
+      if (entry.owner.compare_exchange_strong(owner, ticket.owner)) {
+        return std::make_unique<Slot>(shared_from_this(), ticket);
+      }
+    }
+  }
+  return nullptr;
+}
+
+std::unique_ptr<Slot> SlotFile::take(int64_t bytes) {
+  // Mapping a slot costs about as much as filling it, so a worker keeps to those that it knows.
+  std::unique_ptr<Slot> slot = take_free([&](uint32_t index, const Entry& entry, uint64_t owner) {
+    return owner == 0 && entry.capacity >= bytes && has_mapped(index);
+  });
+  if (!slot) {
+    slot =
+        take_free([&](uint32_t, const Entry& entry, uint64_t) { return entry.capacity >= bytes; });
+  }
+  while (!slot) {
+    slot = take_free([](uint32_t, const Entry&, uint64_t) { return true; });
+    uint32_t slots = table().slots.load();
+    if (!slot && slots >= kMaxSlots) {
+      throw std::system_error(ENOSPC, std::generic_category(), "all 4,096 slots are in use");
+    }
+    if (!slot) {
+      table().slots.compare_exchange_strong(slots, slots + 1);
+    }
+  }
+  Entry& entry = table().entries.at(slot->ticket().slot);
+  if (entry.capacity < bytes) {
+    resize(entry, bytes);
+  }
+  return slot;
+}
+
+// Moves the slot to a new range. The offset then tells other processes that their mapping is stale.
+void SlotFile::resize(Entry& entry, int64_t bytes) {
+  // A slot that has been outgrown will probably be again.
+  const int64_t old_capacity = entry.capacity.exchange(0);
+  const int64_t capacity = round_up(bytes + (bytes / (old_capacity > 0 ? 4 : 16)), kGranule);
+  if (old_capacity > 0) {
+    fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, entry.offset, old_capacity);
+  }
+  entry.offset = kTableBytes + table().used_bytes.fetch_add(capacity);
+  commit(fd_.get(), entry.offset, capacity);
+  entry.capacity = capacity;
+}
+
+std::unique_ptr<Slot> SlotFile::redeem(Ticket ticket) {
+  const Ticket ours{.slot = ticket.slot, .owner = new_owner()};
+  if (ticket.slot >= kMaxSlots || ticket.owner == 0 ||
+      !table().entries.at(ticket.slot).owner.compare_exchange_strong(ticket.owner, ours.owner)) {
+    throw std::runtime_error("a packed batch is gone: the DataLoader worker that made it died");
+  }
+  return std::make_unique<Slot>(shared_from_this(), ours);
+}
+
+std::shared_ptr<Mapping> SlotFile::map(uint32_t slot) {
+  const Entry& entry = table().entries.at(slot);
+  std::shared_ptr<Mapping> stale;  // Unlocking is slow, so it outlives the lock.
+  const std::scoped_lock lock(mutex_);
+  mappings_.resize(std::max<size_t>(mappings_.size(), slot + 1));
+  std::shared_ptr<Mapping>& mapping = mappings_[slot];
+  if (!mapping || mapping->offset() != entry.offset) {
+    stale.swap(mapping);
+    mapping = std::make_shared<Mapping>(fd_.get(), entry.offset, entry.capacity);
+  }
+  return mapping;
+}
+
+bool SlotFile::has_mapped(uint32_t slot) const {
+  const std::scoped_lock lock(mutex_);
+  return slot < mappings_.size() && mappings_[slot] &&
+         mappings_[slot]->offset() == table().entries.at(slot).offset;
+}
+
+void SlotFile::free(Ticket ticket) {
+  if (process_ == getpid()) {
+    table().entries.at(ticket.slot).owner.compare_exchange_strong(ticket.owner, 0);
+  }
+}
+
+int64_t SlotFile::slot_bytes() const {
+  int64_t bytes = 0;
+  for (const Entry& entry : table().entries) {
+    bytes += entry.capacity;
+  }
+  return bytes;
+}
+
+int64_t SlotFile::pinned_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  int64_t bytes = 0;
+  for (const std::shared_ptr<Mapping>& mapping : mappings_) {
+    bytes += mapping && mapping->pinned() ? mapping->bytes() : 0;
+  }
+  return bytes;
+}
+
+}  // namespace mtc

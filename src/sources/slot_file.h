@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "sources/descriptor.h"
+#include "sources/mapping.h"
+
+namespace mtc {
+
+// Note [Slots]
+// Workers and trainers share one sparse, nameless file. It starts with a table of slots, each a
+// range of the file with an owner word: zero when free, else a process id and a serial number.
+// A worker takes a free slot, fills it, and sends a ticket. The trainer swaps that ticket's word
+// for its own, and frees the slot when nothing reads it any more. Nobody ever waits for a slot:
+// with none free, a worker adds one, so the file holds what is in flight. A slot whose owner has
+// exited counts as free. A DataLoader lets a worker exit only when its messages have been read or
+// will never be, and the ticket of a killed one is refused if its slot has been taken since.
+
+struct Ticket {
+  uint32_t slot;
+  uint64_t owner;
+};
+
+class SlotFile;
+
+// The ownership of one slot. Freed on destruction, unless it was handed over.
+class Slot {
+ public:
+  Slot(std::shared_ptr<SlotFile> file, Ticket ticket) : file_(std::move(file)), ticket_(ticket) {}
+  ~Slot();
+  Slot(const Slot&) = delete;
+  Slot& operator=(const Slot&) = delete;
+
+  // Maps the slot if this process has not yet.
+  Mapping& memory();
+  Ticket ticket() const { return ticket_; }
+  // Leaves the slot to whoever gets the ticket.
+  void hand_over() { file_.reset(); }
+
+ private:
+  std::shared_ptr<SlotFile> file_;
+  Ticket ticket_;
+  std::shared_ptr<Mapping> memory_;
+};
+
+// One process's view of the file.
+class SlotFile : public std::enable_shared_from_this<SlotFile> {
+ public:
+  static constexpr uint32_t kMaxSlots = 4096;
+
+  // `fd` is an empty memfd, or one that another SlotFile uses.
+  explicit SlotFile(int fd);
+
+  // For a worker. Throws std::system_error if the memory cannot be had.
+  std::unique_ptr<Slot> take(int64_t bytes);
+  // For a trainer.
+  std::unique_ptr<Slot> redeem(Ticket ticket);
+
+  // Whether Slot::memory() will be quick.
+  bool has_mapped(uint32_t slot) const;
+
+  // The memory that all slots hold, and the part that this process has page-locked.
+  int64_t slot_bytes() const;
+  int64_t pinned_bytes() const;
+
+ private:
+  friend class Slot;
+  struct Entry;
+  struct Table;
+
+  Table& table() const;
+  uint64_t new_owner();
+  template <typename Suits>
+  std::unique_ptr<Slot> take_free(Suits suits);
+  void resize(Entry& entry, int64_t bytes);
+  std::shared_ptr<Mapping> map(uint32_t slot);
+  void free(Ticket ticket);
+
+  Descriptor fd_;
+  int process_;
+  Mapping header_;
+  mutable std::mutex mutex_;
+  std::vector<std::shared_ptr<Mapping>> mappings_;
+};
+
+}  // namespace mtc
