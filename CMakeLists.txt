@@ -1,0 +1,101 @@
+cmake_minimum_required(VERSION 3.24)
+project(mtc_loader LANGUAGES CXX)
+
+# setup.py passes these. It is the one place that looks for torch, the CUDA Toolkit and oneTBB.
+set(MTC_TORCH_INCLUDE_DIRS "" CACHE STRING "Headers of the torch to compile against")
+set(MTC_TORCH_LIBRARY_DIRS "" CACHE STRING "Libraries of that torch")
+set(MTC_TORCH_CXX11_ABI 1 CACHE STRING "That torch's _GLIBCXX_USE_CXX11_ABI")
+set(MTC_CUDA_ROOT "" CACHE PATH "The CUDA Toolkit; empty to build without the CUDA back end")
+set(MTC_TBB_ROOT "" CACHE PATH "The oneTBB to ship; empty to link the system's")
+
+option(MTC_EXTENSION "Build the Python extension" ON)
+option(MTC_TESTS "Build the C++ tests" OFF)
+option(MTC_WERROR "Treat warnings as errors" OFF)
+set(MTC_SANITIZE "" CACHE STRING "A value for -fsanitize=")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+add_compile_options(-Wall -Wextra -fno-plt)
+# GCC takes the inline storage of c10::SmallVector for a value that is read.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+if(MTC_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(MTC_SANITIZE)
+  add_compile_options(-fsanitize=${MTC_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${MTC_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+include(cmake/torch.cmake)
+include(cmake/tbb.cmake)
+
+# Everything that needs neither Python nor CUDA.
+add_library(mtc_core OBJECT
+  src/plan/gather.cpp
+  src/plan/layout.cpp
+  src/plan/leaf.cpp
+  src/plan/slices.cpp
+  src/plan/stream_copy.cpp
+  src/plan/strides.cpp
+  src/device/cpu_device.cpp
+  src/device/staging_pool.cpp
+  src/device/trace.cpp
+  src/sources/block.cpp
+  src/sources/file.cpp
+  src/sources/mapping.cpp
+  src/sources/slot_file.cpp
+  src/engine/engine.cpp
+  src/engine/flow.cpp
+  src/engine/gate.cpp
+  src/engine/producers.cpp
+  src/engine/results.cpp
+  src/engine/sender.cpp
+  src/engine/settings.cpp
+  src/engine/transfer.cpp)
+target_include_directories(mtc_core PUBLIC src)
+target_link_libraries(mtc_core PUBLIC mtc_torch mtc_tbb_headers Threads::Threads ${CMAKE_DL_LIBS})
+
+if(MTC_EXTENSION)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  Python_add_library(_C MODULE WITH_SOABI
+    src/python/array_views.cpp
+    src/python/contiguity.cpp
+    src/python/copy.cpp
+    src/python/errors.cpp
+    src/python/file_arrays.cpp
+    src/python/hand_off.cpp
+    src/python/module.cpp
+    src/python/runtime.cpp
+    src/python/tensor_object.cpp
+    src/python/tree.cpp
+    src/python/walker.cpp)
+  target_link_libraries(_C PRIVATE mtc_core ${torch_python_LIBRARY})
+  # torch's libraries are loaded before ours, so the only path that we need is our own folder.
+  set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN")
+  install(TARGETS _C LIBRARY DESTINATION .)
+  mtc_ship_tbb(_C)
+
+  if(MTC_CUDA_ROOT)
+    include(cmake/cuda.cmake)
+  else()
+    target_sources(_C PRIVATE src/device/no_cuda.cpp)
+  endif()
+endif()
+
+if(MTC_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,87 @@
+"""The shared memory through which one loader's workers send their batches."""
+
+import os
+import secrets
+import warnings
+import weakref
+from collections.abc import Hashable
+from multiprocessing import context, reduction
+from typing import Any, NamedTuple
+
+from ._extension import _C
+from ._options import CPU, CopyOptions, make_spec
+
+_CHANNELS: "weakref.WeakValueDictionary[str, Channel]" = weakref.WeakValueDictionary()
+
+
+class Selection(NamedTuple):
+    """The options that decide which arrays a worker packs."""
+
+    exclude: frozenset[Hashable]
+    convert_numpy: bool
+
+
+class Channel:
+    """One nameless file, which is gone with the last process that holds it.
+
+    See Note [Slots] in the C++ sources for who owns which part of it when.
+    """
+
+    def __init__(self, options: CopyOptions, inherited: tuple[str, int] | None = None) -> None:
+        self._options = options
+        self.token, self._fd = inherited or (secrets.token_hex(8), os.memfd_create("mtc_loader"))
+        weakref.finalize(self, os.close, self._fd).atexit = False
+        self.selection = Selection(options.exclude, options.convert_numpy)
+        # The layout is the target's, so that each of its buffers is one range of the slot.
+        layout = options._replace(independent_outputs=False, contiguous=False)
+        self.pack_spec = make_spec(CPU, True, *layout)
+        self._process = os.getpid()
+        self._file = _C.SlotFile(self._fd)
+        self._can_pin = True
+        self._warned = False
+        _CHANNELS[self.token] = self
+
+    @staticmethod
+    def find(token: str) -> "Channel":
+        try:
+            return _CHANNELS[token]
+        except KeyError:
+            raise RuntimeError("a packed batch has outlived the loader that it came from") from None
+
+    @property
+    def file(self) -> _C.SlotFile:
+        if self._process != os.getpid():
+            self._process, self._file = os.getpid(), _C.SlotFile(self._fd)
+        return self._file
+
+    def pin(self, slot: _C.Slot, spec: _C.Spec) -> None:
+        if self._can_pin:
+            try:
+                slot.pin(spec)
+            except RuntimeError as error:
+                self._can_pin = False
+                self.warn_once(f"batches from workers take one more copy on the host ({error})")
+
+    def warn_once(self, problem: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"mtc_loader: {problem}", RuntimeWarning, stacklevel=2)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if context.get_spawning_popen() is None:
+            return Channel, (self._options,)
+        return _inherit, (self._options, self.token, reduction.DupFd(self._fd))
+
+
+def _inherit(options: CopyOptions, token: str, fd: Any) -> Channel:
+    return Channel(options, (token, fd.detach()))
+
+
+def open_channel(options: CopyOptions) -> Channel | None:
+    """None, with a warning, where the system has no such memory to give."""
+    try:
+        return Channel(options)
+    except (AttributeError, OSError) as error:
+        message = f"mtc_loader: workers send their batches the ordinary, slower way ({error})"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return None

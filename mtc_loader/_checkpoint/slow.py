@@ -1,0 +1,36 @@
+"""`torch.load` itself, kept from trusting the sizes that a file claims."""
+
+from typing import Any
+
+import torch
+
+from .._extension import _C
+from .reading import Damaged, Input
+
+
+def load(source: Input, device: torch.device, weights_only: bool, most_bytes: int) -> Any:
+    """`most_bytes` is all that the file's storages can hold together."""
+    placed: list[torch.Tensor] = []
+
+    def place(storage: torch.UntypedStorage, _location: str) -> torch.UntypedStorage:
+        nonlocal most_bytes
+        most_bytes -= storage.nbytes()
+        if most_bytes < 0:
+            raise Damaged("it is truncated, or its sizes lie: it claims more bytes than it has")
+        moved: torch.UntypedStorage = storage.to(device=device)
+        placed.append(torch.empty(0, dtype=torch.uint8, device=device).set_(moved))
+        # A shape that is too large for its storage would otherwise make the storage grow.
+        _C.set_resizable(placed[-1], False)
+        return moved
+
+    try:
+        return torch.load(source.rewound(), map_location=place, weights_only=weights_only)
+    except (RuntimeError, ValueError) as error:
+        # Wrapper subclasses and TorchScript need to be told the device by name.
+        if "map_location" not in str(error):
+            raise
+    finally:
+        for tensor in placed:
+            _C.set_resizable(tensor, True)
+    placed.clear()
+    return torch.load(source.rewound(), map_location=device, weights_only=weights_only)

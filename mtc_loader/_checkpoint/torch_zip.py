@@ -1,0 +1,155 @@
+"""The zip archives of `torch.save`.
+
+The engine reads every storage while PyTorch's own unpickler builds the tensors over them.
+"""
+
+import functools
+import inspect
+import os
+import pickle
+import pickletools
+import struct
+import sys
+import zipfile
+from typing import Any, NamedTuple
+
+import torch
+
+from .._extension import _C
+from . import slow
+from .reading import Array, Damaged, Input, require_inside_and_apart, start_reading
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_BEST_DEFLATE_RATIO = 1032
+# What a pickle can call without anything reading a tensor's values.
+_BLIND_CALLS = {
+    "collections OrderedDict",
+    "torch._utils _rebuild_parameter",
+    "torch._utils _rebuild_tensor_v2",
+    "torch._utils _rebuild_tensor_v3",
+}
+_TYPE_MODULES = ("torch", "torch.storage")
+_WEIGHTS_ONLY_OVERRIDES = ("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+
+
+class _Record(NamedTuple):
+    offset: int
+    size: int
+    compressed: bool
+
+
+class _Storages:
+    """Takes the place of the mapped file that `torch.load(mmap=True)` slices storages out of."""
+
+    def __init__(self, offsets: list[int], tensors: list[torch.Tensor]) -> None:
+        self._tensors = dict(zip(offsets, tensors, strict=True))
+
+    def __getitem__(self, place: slice) -> torch.UntypedStorage:
+        tensor = self._tensors.get(place.start)
+        if tensor is None or tensor.nbytes != place.stop - place.start:
+            raise Damaged("its sizes lie: a storage does not fit its record")
+        # Empty storages are not shared, as each may be given another dtype.
+        return (tensor if tensor.nbytes else torch.empty_like(tensor)).untyped_storage()
+
+
+def load(source: Input, device: torch.device, weights_only: bool) -> Any:
+    records = _read_directory(source)
+    if source.suits_engine(device) and _is_plain(source, records) and _can_drive_unpickler():
+        try:
+            return _load_directly(source, records, device, weights_only)
+        except pickle.UnpicklingError:
+            if not weights_only:
+                raise
+            # torch.load explains what weights_only refused, and how to allow it.
+    most_bytes = sum(record.size for record in records.values())
+    return slow.load(source, device, weights_only, most_bytes)
+
+
+def _read_directory(source: Input) -> dict[str, _Record]:
+    """The records by their names inside the archive's one folder."""
+    try:
+        entries = zipfile.ZipFile(source.rewound()).infolist()
+    except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError) as error:
+        raise Damaged(f"it is truncated, or its zip directory is damaged ({error})") from error
+    records, ranges = {}, []
+    for entry in entries:
+        header = entry.header_offset - source.start
+        magic, *lengths = _LOCAL_HEADER.unpack(source.read(header, _LOCAL_HEADER.size))
+        if magic != b"PK\x03\x04":
+            raise Damaged(f"its offsets lie: {entry.filename} is not where its directory says")
+        compressed = entry.compress_type != zipfile.ZIP_STORED
+        if entry.file_size > entry.compress_size * (_BEST_DEFLATE_RATIO if compressed else 1):
+            raise Damaged(f"its sizes lie: {entry.filename} claims {entry.file_size} bytes")
+        offset = header + _LOCAL_HEADER.size + sum(lengths)
+        ranges.append((header, offset - header + entry.compress_size, entry.filename))
+        records[entry.filename.partition("/")[2]] = _Record(offset, entry.file_size, compressed)
+    require_inside_and_apart(source, ranges)
+    if "data.pkl" not in records:
+        raise Damaged("it is a zip archive, but not one of torch.save")
+    return records
+
+
+def _is_plain(source: Input, records: dict[str, _Record]) -> bool:
+    """Whether the storages lie in the file as they will in memory, and it is no TorchScript."""
+    if "constants.pkl" in records or any(record.compressed for record in records.values()):
+        return False
+    if order := records.get("byteorder"):
+        return source.read(order.offset, min(order.size, 8)) == sys.byteorder.encode()
+    return sys.byteorder == "little" and torch.serialization.get_default_load_endianness() is None
+
+
+def _can_drive_unpickler() -> bool:
+    overridden = any(name in os.environ for name in _WEIGHTS_ONLY_OVERRIDES)
+    return not overridden and _private_api_is_known()
+
+
+@functools.cache
+def _private_api_is_known() -> bool:
+    try:
+        parameters = list(inspect.signature(torch.serialization._load).parameters)
+        has_parts = torch._C.PyTorchFileReader and torch._weights_only_unpickler.Unpickler  # type: ignore[attr-defined]
+    except AttributeError:
+        return False
+    leading = ["zip_file", "map_location", "pickle_module"]
+    return bool(has_parts) and parameters[:3] == leading and "overall_storage" in parameters
+
+
+def _load_directly(
+    source: Input, records: dict[str, _Record], device: torch.device, weights_only: bool
+) -> Any:
+    storages = [record for name, record in records.items() if name.startswith("data/")]
+    arrays: list[Array] = [(record.offset, torch.uint8, [record.size]) for record in storages]
+    copy = start_reading(source, arrays, device)
+    tensors = copy.peek()
+    for tensor in tensors:
+        # A shape that is too large for its storage would otherwise make the storage grow.
+        _C.set_resizable(tensor, False)
+    if _may_read_values(source.read(records["data.pkl"].offset, records["data.pkl"].size)):
+        copy.get()
+    result = torch.serialization._load(
+        torch._C.PyTorchFileReader(source.rewound()),
+        device,
+        torch._weights_only_unpickler if weights_only else pickle,  # type: ignore[attr-defined]
+        overall_storage=_Storages([record.offset for record in storages], tensors),
+        encoding="utf-8",
+    )
+    copy.get()
+    for tensor in tensors:
+        _C.set_resizable(tensor, True)
+    return result
+
+
+def _may_read_values(program: bytes) -> bool:
+    """Sparse tensors check their indices, for one, and a user's class can do anything."""
+    try:
+        for opcode, argument, _ in pickletools.genops(program):
+            if opcode.name == "GLOBAL":
+                module, _, name = str(argument).partition(" ")
+                is_type = name.endswith("Storage") or isinstance(vars(torch).get(name), torch.dtype)
+                if argument not in _BLIND_CALLS and not (is_type and module in _TYPE_MODULES):
+                    return True
+            elif opcode.name in ("STACK_GLOBAL", "INST", "EXT1", "EXT2", "EXT4"):
+                return True
+    except ValueError as error:
+        raise Damaged(f"its pickle is damaged ({error})") from error
+    return False

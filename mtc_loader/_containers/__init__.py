@@ -1,0 +1,56 @@
+"""Decides what the walk does with each type. It handles list, tuple and dict itself."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from .._extension import _C
+from . import libraries, registered, standard
+from .protocol import Opener
+
+T = TypeVar("T")
+
+# The types that enforce_contiguity has found to hold nothing of interest.
+opaque_types: set[type] = set()
+
+
+def register_container(
+    cls: type[T],
+    flatten: Callable[[T], tuple[Iterable[Any], Any]],
+    unflatten: Callable[[list[Any], Any], T],
+) -> None:
+    """Teaches the library a container, so that its tensors are packed with all the others.
+
+    Args:
+        cls: The exact type. A later registration replaces an earlier one.
+        flatten: `flatten(obj)` returns `(children, context)`.
+        unflatten: `unflatten(children, context)` returns a new object from the moved children.
+    """
+    if not isinstance(cls, type):
+        raise TypeError(f"cls must be a class, got {cls!r}")
+    if cls in (list, tuple, dict, torch.Tensor, str, bytes, int, float, bool, type(None)):
+        raise ValueError(f"{cls.__name__} is built in, and cannot be registered")
+    if not callable(flatten) or not callable(unflatten):
+        raise TypeError("flatten and unflatten must be callable")
+    registered.REGISTRY[cls] = (flatten, unflatten)
+    opaque_types.discard(cls)
+
+
+def classify(cls: type, in_worker: bool = False) -> _C.Treatment | Opener:
+    if cls in registered.REGISTRY:
+        return registered.open_registered
+    if cls is np.ndarray or cls is np.memmap:
+        return _C.Treatment.NUMPY
+    if issubclass(cls, (torch.nn.Module, torch.Size, np.ndarray, np.generic, str, bytes)):
+        return _C.Treatment.UNTOUCHED
+    if treatment := libraries.treatment_of(cls):
+        return treatment
+    if registered.is_pytree_node(cls) and cls not in standard.EXACT_TYPES:
+        return registered.open_pytree_node
+    if callable(getattr(cls, "to", None)):
+        return _C.Treatment.OWN_TO
+    if in_worker and standard.pickles_its_own_way(cls):
+        return _C.Treatment.UNTOUCHED
+    return standard.opener_for(cls) or _C.Treatment.UNTOUCHED

@@ -1,0 +1,111 @@
+"""Containers of other libraries. They are told by name, so that none is ever imported here."""
+
+import copy
+from collections import UserDict
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from .._extension import _C
+from .._paths import Field
+from .protocol import Opener, Parts
+from .standard import open_record
+
+_TV_TENSORS = ("Image", "Mask", "Video", "BoundingBoxes", "KeyPoints")
+
+
+def treatment_of(cls: type) -> _C.Treatment | Opener | None:
+    package = _package_of(cls)
+    if package == "torchvision" and cls.__name__ in _TV_TENSORS:
+        return _open_tv_tensor
+    if issubclass(cls, torch.Tensor):
+        return _C.Treatment.OWN_TO
+    if package == "tensordict" and cls.__name__ == "TensorDict":
+        return _open_tensordict
+    # A subclass that has its own `.to()` belongs to no library.
+    mover = _package_of(getattr(cls, "to", None))
+    if mover == "tensordict" or getattr(cls, "_is_tensorclass", False):
+        return _C.Treatment.OWN_TO
+    if mover == "transformers" and issubclass(cls, UserDict):
+        return partial(open_record, UserDict)
+    if mover == "torch_geometric" and hasattr(cls, "stores"):
+        return _open_graph
+    return _open_packed_sequence if cls is PackedSequence else None
+
+
+def _package_of(obj: object) -> str:
+    return (getattr(obj, "__module__", None) or "").partition(".")[0]
+
+
+def _open_packed_sequence(sequence: PackedSequence) -> Parts:
+    names = ("data", "sorted_indices", "unsorted_indices")
+    children = [getattr(sequence, name) for name in names]
+    # cuDNN reads the sizes on the CPU.
+    rebuild = partial(_rebuild_packed_sequence, sequence.batch_sizes.tolist())
+    return children, list(map(Field, names)), rebuild
+
+
+def _rebuild_packed_sequence(sizes: list[int], children: list[Any], _device: object) -> Any:
+    data, *indices = children
+    return PackedSequence._make([data, torch.tensor(sizes, device="cpu"), *indices])
+
+
+def _open_tv_tensor(tensor: torch.Tensor) -> Parts | _C.Treatment:
+    if tensor.requires_grad:
+        return _C.Treatment.OWN_TO
+    rebuild = partial(_rebuild_tv_tensor, type(tensor), dict(vars(tensor)))
+    return [tensor.as_subclass(torch.Tensor)], None, rebuild
+
+
+def _rebuild_tv_tensor(
+    cls: type, metadata: dict[str, Any], children: list[Any], _device: object
+) -> Any:
+    tensor = children[0].as_subclass(cls)
+    vars(tensor).update(metadata)
+    return tensor
+
+
+def _open_tensordict(tensors: Any) -> Parts:
+    items = dict(tensors.items())
+    names = tensors.names if any(tensors.names) else None
+    settings = {"batch_size": tensors.batch_size, "names": names, "lock": tensors.is_locked}
+    rebuild = partial(_rebuild_tensordict, type(tensors), list(items), settings, tensors.device)
+    return list(items.values()), list(items), rebuild
+
+
+def _rebuild_tensordict(
+    cls: type,
+    keys: list[str],
+    settings: dict[str, Any],
+    old_device: torch.device | None,
+    children: list[Any],
+    device: torch.device | None,
+) -> Any:
+    device = device or old_device
+    # Given a device, it would move the excluded entries too.
+    if any(getattr(child, "device", device) != device for child in children):
+        device = None
+    return cls(dict(zip(keys, children, strict=True)), device=device, non_blocking=True, **settings)
+
+
+def _open_graph(graph: Any) -> Parts:
+    """The copy keeps what `to_data_list()` needs, which PyG's own `.to()` leaves on the CPU too."""
+    shell = copy.copy(graph)
+    places, children = [], []
+    for index, store in enumerate(shell.stores):
+        for key, value in list(store.items()):
+            places.append((index, key))
+            children.append(value)
+            del store[key]
+    return children, [Field(key) for _, key in places], partial(_rebuild_graph, shell, places)
+
+
+def _rebuild_graph(
+    shell: Any, places: list[tuple[int, str]], children: list[Any], _device: object
+) -> Any:
+    stores = shell.stores
+    for (index, key), child in zip(places, children, strict=True):
+        stores[index][key] = child
+    return shell

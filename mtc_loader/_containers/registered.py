@@ -1,0 +1,51 @@
+"""Containers that were registered, with us or with PyTorch's pytree."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+from .._paths import Field, Position
+from .protocol import Parts
+
+REGISTRY: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+
+
+def open_registered(obj: Any) -> Parts:
+    flatten, _ = REGISTRY[type(obj)]
+    children, context = flatten(obj)
+    return children, None, partial(_rebuild_registered, type(obj), context)
+
+
+def _rebuild_registered(cls: type, context: Any, children: list[Any], _device: object) -> Any:
+    if cls not in REGISTRY:
+        raise RuntimeError(f"{cls.__name__} was registered in a worker but not in this process")
+    _, unflatten = REGISTRY[cls]
+    return unflatten(children, context)
+
+
+def is_pytree_node(cls: type) -> bool:
+    return cls in pytree.SUPPORTED_NODES
+
+
+def open_pytree_node(obj: Any) -> Parts:
+    node = pytree.SUPPORTED_NODES[type(obj)]
+    if node.flatten_with_keys_fn is None:
+        children, context = node.flatten_fn(obj)
+        keys = None
+    else:
+        entries, context = node.flatten_with_keys_fn(obj)
+        children = [child for _, child in entries]
+        keys = [_plain_key(key, position) for position, (key, _) in enumerate(entries)]
+    return children, keys, partial(_rebuild_pytree_node, type(obj), context)
+
+
+def _plain_key(key: Any, position: int) -> Any:
+    if isinstance(key, pytree.GetAttrKey):
+        return Field(key.name)
+    return key.key if isinstance(key, pytree.MappingKey) else Position(position)
+
+
+def _rebuild_pytree_node(cls: type, context: Any, children: list[Any], _device: object) -> Any:
+    return pytree.SUPPORTED_NODES[cls].unflatten_fn(children, context)

@@ -1,0 +1,119 @@
+"""Checks devices and copy options, and turns them into the extension's form."""
+
+import functools
+import operator
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from ._extension import _C, REBUILD
+
+DeviceLike = torch.device | str | int | None
+
+CPU = torch.device("cpu")
+DEFAULT_CHUNK_BYTES = 32 * 1024 * 1024
+_LARGEST_SIZE = 1 << 40  # No array is larger, so a larger option means the same.
+
+
+class CopyOptions(NamedTuple):
+    use_pinned_staging: bool = True
+    pack_cpu_tensors: bool = True
+    min_packed_alignment_bytes: int = 16
+    max_packed_chunk_bytes: int = DEFAULT_CHUNK_BYTES
+    independent_outputs: bool = False
+    contiguous: bool = False
+    exclude: frozenset[Hashable] = frozenset()
+    convert_numpy: bool = True
+
+
+def positive_int(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+    return operator.index(value)
+
+
+def key_set(exclude: Iterable[Hashable]) -> frozenset[Hashable]:
+    if isinstance(exclude, (str, bytes)):
+        return frozenset([exclude])
+    try:
+        return frozenset(exclude)
+    except TypeError as error:
+        raise TypeError(f"exclude must hold dict keys or field names, got {exclude!r}") from error
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def make_spec(device: torch.device, always_copy: bool, *values: Any) -> _C.Spec:
+    """`values` are a `CopyOptions`, spread so that the cache tells 16 from 16.0."""
+    options = CopyOptions(*values)
+    alignment = positive_int("min_packed_alignment_bytes", options.min_packed_alignment_bytes)
+    chunk_bytes = positive_int("max_packed_chunk_bytes", options.max_packed_chunk_bytes)
+    return _C.Spec(
+        device,
+        always_copy=always_copy,
+        pinned_staging=bool(options.use_pinned_staging),
+        pack=bool(options.pack_cpu_tensors),
+        alignment=min(alignment, _LARGEST_SIZE),
+        chunk_bytes=min(chunk_bytes, _LARGEST_SIZE),
+        independent=bool(options.independent_outputs),
+        contiguous=bool(options.contiguous),
+        exclude=options.exclude,
+        convert_numpy=bool(options.convert_numpy),
+    )
+
+
+def resolve_device(device: DeviceLike) -> torch.device:
+    """The device with its index, which for a bare "cuda" is the calling thread's."""
+    if device is None:
+        if not torch.cuda.is_available():
+            return CPU
+        device = "cuda"
+    if not isinstance(device, (str, torch.device, int)) or isinstance(device, bool):
+        raise TypeError(f"device must be a torch.device, a string or an index, got {device!r}")
+    known = _checked_device(device)
+    return known if known is not None else _gpu(torch.cuda.current_device())
+
+
+@functools.lru_cache(maxsize=256)
+def _checked_device(name: torch.device | str | int) -> torch.device | None:
+    """None stands for the current GPU."""
+    try:
+        device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
+    except RuntimeError as error:
+        raise ValueError(f"device {name!r} is not a device that torch knows: {error}") from None
+    if device.type == "cpu":
+        return CPU
+    if device.type != "cuda":
+        try:
+            return torch.empty(0, device=device).device
+        except (AssertionError, ImportError, RuntimeError) as error:
+            raise RuntimeError(f"device {name!r} is not available here") from error
+    if not torch.cuda.is_available():
+        reason = "no GPU is available" if torch.version.cuda else "this torch has no CUDA support"
+        raise RuntimeError(f"cannot copy to CUDA device {name!r}: {reason}")
+    return None if device.index is None else _gpu(device.index)
+
+
+@functools.cache
+def _gpu(index: int) -> torch.device:
+    if not _C.cuda_version:
+        raise RuntimeError(
+            "mtc_loader was built without its CUDA back end. Install a CUDA Toolkit that matches "
+            f"torch's {torch.version.cuda}, then run: MTC_LOADER_CUDA=1 {REBUILD}"
+        )
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"there is no cuda:{index}: {torch.cuda.device_count()} GPUs are visible")
+    torch.cuda.init()
+    return torch.device("cuda", index)
+
+
+def cuda_is_usable(device: torch.device) -> bool:
+    """Whether this process has initialised CUDA. Raises if the device needs that and cannot."""
+    if torch.cuda.is_initialized():
+        return True
+    if device.type == "cuda":
+        torch.cuda.init()  # In a forked child this raises torch's own explanation.
+        return True
+    return False

@@ -1,0 +1,58 @@
+"""Where a prefetcher's time goes."""
+
+from dataclasses import dataclass
+
+_MIB = 1024 * 1024
+_NEGLIGIBLE_WAIT = 0.05
+
+
+@dataclass
+class PrefetchStats:
+    """Totals over the batches that a prefetcher has delivered. Printed, it names the bottleneck."""
+
+    batches: int = 0
+    #: Batches that a worker had packed.
+    worker_batches: int = 0
+    #: The bytes of the packed and the large tensors.
+    bytes: int = 0
+    packed_tensors: int = 0
+    large_tensors: int = 0
+    #: Leaves that were moved by their own `.to()`.
+    own_to_leaves: int = 0
+    #: The process's pinned staging pool.
+    staging_bytes: int = 0
+    #: The workers' shared memory, and the part of it that is page-locked.
+    slot_bytes: int = 0
+    pinned_slot_bytes: int = 0
+    source_seconds: float = 0.0
+    #: Walking the batches and staging their bytes.
+    staging_seconds: float = 0.0
+    #: What the consumer spent in `next()`, and between one `next()` and the following.
+    wait_seconds: float = 0.0
+    consumer_seconds: float = 0.0
+
+    def __str__(self) -> str:
+        if self.batches == 0:
+            return "No batch has been delivered yet."
+        ms = 1000 / self.batches
+        pinned = (self.staging_bytes + self.pinned_slot_bytes) / _MIB
+        return (
+            f"{self.batches} batches, {self.bytes / _MIB:.1f} MiB: {self.packed_tensors} packed "
+            f"tensors, {self.large_tensors} large, {self.own_to_leaves} by their own .to(). "
+            f"Pinned memory: {pinned:.0f} MiB.\n"
+            f"Per batch: source {self.source_seconds * ms:.2f} ms, staging "
+            f"{self.staging_seconds * ms:.2f} ms, consumer waiting {self.wait_seconds * ms:.2f} ms."
+            f"\n{self._verdict()}"
+        )
+
+    def _verdict(self) -> str:
+        share = self.wait_seconds / max(self.wait_seconds + self.consumer_seconds, 1e-12)
+        if share < _NEGLIGIBLE_WAIT:
+            return "The bottleneck is your step, not the data: there is nothing to tune here."
+        if self.source_seconds >= self.staging_seconds:
+            cause, cure = "the source", "more DataLoader workers or cheaper preprocessing"
+        elif self.own_to_leaves > self.packed_tensors + self.large_tensors:
+            cause, cure = "leaves that move themselves", "register_container() or plain tensors"
+        else:
+            cause, cure = "staging", "DataLoader workers, smaller dtypes or more CPUs"
+        return f"The bottleneck is {cause} (you wait {share:.0%} of the time): try {cure}."

@@ -1,0 +1,102 @@
+"""Prefetching for Lightning's Trainer, from `lightning` or `pytorch_lightning`."""
+
+import importlib
+import importlib.util
+import warnings
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from ._lightning_run import Run
+from ._options import CPU, DEFAULT_CHUNK_BYTES, CopyOptions, key_set, make_spec
+from ._pipeline import Settings
+from ._prefetcher import checked_depth
+
+__all__ = ["PrefetchCallback"]
+
+
+def _callback_base() -> type:
+    """Each package's Trainer accepts only its own Callback, so ours is all that are installed."""
+    packages = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
+    bases = tuple(
+        importlib.import_module(module).Callback
+        for package, module in packages.items()
+        if importlib.util.find_spec(package)
+    )
+    if not bases:
+        raise ImportError("mtc_loader.lightning needs Lightning: pip install lightning")
+    return type("Callback", bases, {})
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:
+    Callback = _callback_base()
+
+
+class PrefetchCallback(Callback):
+    """Prefetches every loader of fit, validate, test and predict to the strategy's device.
+
+    It takes the arguments of `Prefetcher`, but leaves NumPy arrays alone by default, as Lightning
+    does. The mean wait for a training batch is logged as `prefetch/wait_ms`.
+    """
+
+    def __init__(
+        self,
+        *,
+        depth: int = 2,
+        background: bool | None = None,
+        pack_in_workers: bool = True,
+        use_pinned_staging: bool = True,
+        pack_cpu_tensors: bool = True,
+        min_packed_alignment_bytes: int = 16,
+        max_packed_chunk_bytes: int = DEFAULT_CHUNK_BYTES,
+        independent_outputs: bool = False,
+        contiguous: bool = False,
+        exclude: Iterable[Hashable] = (),
+        convert_numpy: bool = False,
+    ) -> None:
+        options = CopyOptions(
+            use_pinned_staging,
+            pack_cpu_tensors,
+            min_packed_alignment_bytes,
+            max_packed_chunk_bytes,
+            independent_outputs,
+            contiguous,
+            key_set(exclude),
+            convert_numpy,
+        )
+        make_spec(CPU, True, *options)  # A bad option fails here, not in the middle of a run.
+        self._settings = Settings(CPU, checked_depth(depth), background, pack_in_workers, options)
+        self._run: Run | None = None
+        self._warned = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_run": None}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._end_run()
+        if obstacle := Run.obstacle(trainer):
+            if not self._warned and trainer.is_global_zero:
+                warnings.warn(f"PrefetchCallback stands aside, because {obstacle}.", stacklevel=2)
+            self._warned = True
+        else:
+            self._run = Run(trainer, self._settings)
+
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if self._run is not None:
+            self._run.log_wait(every=trainer.log_every_n_steps)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._run is not None:
+            self._run.log_wait(every=1)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._end_run()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end_run()
+
+    def _end_run(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.end()

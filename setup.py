@@ -1,0 +1,149 @@
+"""Drives CMake, compiling against the torch that the user already has."""
+
+import importlib.metadata
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).parent.resolve()
+OLDEST_TORCH = (2, 8)
+
+DESCRIBE_TORCH = """
+import json, torch
+from torch.utils import cpp_extension
+print(json.dumps({
+    "version": torch.__version__,
+    "cuda": torch.version.cuda,
+    "abi": int(torch.compiled_with_cxx11_abi()),
+    "root": torch.__path__[0],
+    "include": cpp_extension.include_paths(),
+    "lib": cpp_extension.library_paths(),
+}))
+"""
+
+
+def describe_torch(hidden: tuple[str, ...] = ()) -> dict[str, Any] | None:
+    environment = {name: value for name, value in os.environ.items() if name not in hidden}
+    command = [sys.executable, "-c", DESCRIBE_TORCH]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    return json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else None
+
+
+def find_torch() -> dict[str, Any] | None:
+    """The user's torch, which pip's isolation hides with these variables, or else the build's."""
+    torch = describe_torch(hidden=("PYTHONPATH", "PYTHONNOUSERSITE")) or describe_torch()
+    if torch and tuple(map(int, torch["version"].split(".")[:2])) < OLDEST_TORCH:
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        sys.exit(f"mtc_loader needs torch {oldest} or later, and found {torch['version']}.")
+    return torch
+
+
+def cuda_major(toolkit: Path) -> str | None:
+    nvcc = toolkit / "bin" / "nvcc"
+    if not os.access(nvcc, os.X_OK):
+        return None
+    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False)
+    release = re.search(r"release (\d+)", banner.stdout)
+    return release[1] if release else None
+
+
+def find_toolkit(torch: dict[str, Any]) -> Path | None:
+    """A CUDA Toolkit of torch's major version, or None for a build without the CUDA back end."""
+    if torch["cuda"] is None or os.environ.get("MTC_LOADER_CUDA") == "0":
+        return None
+    major = torch["cuda"].split(".")[0]
+    if home := os.environ.get("CUDA_HOME"):
+        places = [Path(home)]
+    else:
+        places = [Path(nvcc).resolve().parents[1] for nvcc in [shutil.which("nvcc")] if nvcc]
+        places += [Path("/usr/local/cuda"), *sorted(Path("/usr/local").glob(f"cuda-{major}*"))]
+    places.append(Path(torch["root"]).parent / "nvidia" / f"cu{major}")
+    toolkit = next((place for place in places if cuda_major(place) == major), None)
+    has_gpu = Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
+    if toolkit is None and (has_gpu or os.environ.get("MTC_LOADER_CUDA") == "1"):
+        wheels = f"run `pip install 'cuda-toolkit[nvcc,cccl]=={torch['cuda']}.*'`, or "
+        sys.exit(
+            f"torch was built for CUDA {torch['cuda']}, and no CUDA Toolkit {major}.x was found. "
+            f"To get one, {wheels if int(major) >= 13 else ''}install NVIDIA's and set CUDA_HOME. "
+            "To build for the CPU alone, set MTC_LOADER_CUDA=0."
+        )
+    return toolkit
+
+
+def installed_file(distribution: str, name: str) -> Path:
+    files = importlib.metadata.files(distribution) or []
+    return Path(next(file for file in files if file.name == name).locate()).resolve()
+
+
+def include_dirs(torch: dict[str, Any]) -> list[str]:
+    # conda keeps torch's headers under the prefix, and no pybind11 among them.
+    candidates = [*torch["include"], str(Path(torch["root"]).parents[3] / "include")]
+    found = next(path for path in candidates if Path(path, "c10").is_dir())
+    folders = [found, f"{found}/torch/csrc/api/include"]
+    if not Path(found, "pybind11").is_dir():
+        folders.append(str(installed_file("pybind11", "pybind11.h").parents[1]))
+    return folders
+
+
+def require_compiler() -> None:
+    compiler = shlex.split(os.environ.get("CXX", "c++"))[0]
+    if shutil.which(compiler) is None:
+        sys.exit(
+            f"mtc_loader needs a C++20 compiler, and `{compiler}` was not found. Install one, "
+            "for example with `apt-get install g++`, or set CXX."
+        )
+
+
+class CMakeBuild(build_ext):
+    def run(self) -> None:
+        require_compiler()
+        if TORCH is None:
+            sys.exit("mtc_loader compiles against torch. Run `pip install torch` first.")
+        package = Path(self.get_ext_fullpath("mtc_loader._C")).resolve().parent
+        folder = Path(os.environ.get("MTC_LOADER_BUILD_DIR", self.build_temp)).resolve()
+        ships_tbb = os.environ.get("MTC_LOADER_SYSTEM_TBB") != "1"
+        settings = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "Python_EXECUTABLE": sys.executable,
+            "MTC_TORCH_INCLUDE_DIRS": ";".join(include_dirs(TORCH)),
+            "MTC_TORCH_LIBRARY_DIRS": ";".join([*TORCH["lib"], f"{TORCH['root']}/../../.."]),
+            "MTC_TORCH_CXX11_ABI": TORCH["abi"],
+            "MTC_CUDA_ROOT": find_toolkit(TORCH) or "",
+            "MTC_TBB_ROOT": installed_file("tbb", "libtbb.so.12").parents[1] if ships_tbb else "",
+        }
+        options = [f"-D{name}={value}" for name, value in settings.items()]
+        options += shlex.split(os.environ.get("CMAKE_ARGS", ""))
+        jobs = os.environ.get("MAX_JOBS", str(min(len(os.sched_getaffinity(0)), 8)))
+        self.spawn(["cmake", "-S", str(ROOT), "-B", str(folder), "-G", "Ninja", *options])
+        self.spawn(["cmake", "--build", str(folder), "--parallel", jobs])
+        self.spawn(["cmake", "--install", str(folder), "--prefix", str(package)])
+        (package / "_build.json").write_text(json.dumps({"torch": TORCH["version"]}))
+        if ships_tbb:
+            shutil.copyfile(installed_file("tbb", "LICENSE.txt"), package / "oneTBB-LICENSE.txt")
+            notices = installed_file("tbb", "third-party-programs.txt")
+            shutil.copyfile(notices, package / "oneTBB-third-party-programs.txt")
+
+
+TORCH = find_torch()
+
+# The extension works with one version of torch alone. Where there is none yet, the front end
+# fetches one for the build and runs this file again.
+setup(
+    ext_modules=[Extension("mtc_loader._C", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+    setup_requires=[] if TORCH else ["torch"],
+    install_requires=[
+        f"torch=={TORCH['version'].split('+')[0]}" if TORCH else "torch",
+        "numpy",
+        "tqdm",
+    ],
+)

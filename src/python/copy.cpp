@@ -1,0 +1,232 @@
+#include "python/copy.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "device/backends.h"
+#include "device/trace.h"
+#include "python/errors.h"
+#include "python/gil.h"
+#include "python/runtime.h"
+
+namespace mtc {
+namespace {
+
+std::vector<DeviceStream> gpus_involved(const LeafList& leaves, Device* current) {
+  std::vector<DeviceStream> gpus;
+  if (current != nullptr) {
+    gpus.push_back(current_stream_of(*current));
+  }
+  for (const Leaf& leaf : leaves) {
+    const auto holds_leaf = [&](const DeviceStream& gpu) {
+      return gpu.device->id().index() == leaf.device;
+    };
+    if (leaf.origin == Origin::kDevice && std::ranges::none_of(gpus, holds_leaf)) {
+      gpus.push_back(current_stream_of(cuda_device(leaf.device)));
+    }
+  }
+  return gpus;
+}
+
+void wait_for(Event& event) {
+  constexpr auto kSignalInterval = std::chrono::milliseconds(100);
+  for (Backoff backoff; !event.done();) {
+    without_gil([&] {
+      const Deadline deadline = Clock::now() + kSignalInterval;
+      while (!event.done() && backoff.pause(deadline)) {
+      }
+    });
+    if (PyErr_CheckSignals() != 0) {
+      throw py::error_already_set();
+    }
+  }
+}
+
+}  // namespace
+
+Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
+           std::shared_ptr<const File> file)
+    : generation_(process_generation()),
+      tally_(walk.tally),
+      rebuild_for_(circumstances.restore ? py::none() : spec.device),
+      start_(current_stream_of(device_for(spec.destination.device))),
+      tree_(std::move(walk.tree)),
+      sources_(std::move(walk.sources)),
+      moved_(std::move(walk.moved)) {
+  Device& target = *start_.device;
+  const bool prefetching = spec.destination.always_copy;
+  if (!prefetching && target.is_capturing(start_.stream)) {
+    throw std::runtime_error("a copy cannot be part of a CUDA graph; start it before the capture");
+  }
+  if (!moved_.empty() && !target.is_idle(start_.stream)) {
+    moves_done_ = target.record(start_.stream);
+  }
+  Request request{.leaves = std::move(walk.leaves),
+                  .options = spec.options,
+                  .target = start_,
+                  .file = std::move(file),
+                  .settled = circumstances.settled,
+                  .inference_mode = c10::InferenceMode::is_enabled()};
+  request.prefer_callers_pool = request.file || (spec.options.independent && !prefetching);
+  if (target.is_host()) {
+    Device* current = circumstances.cuda_in_use ? cuda_device_in_use() : nullptr;
+    request.gpus = gpus_involved(request.leaves, current);
+    request.pin_results_for = circumstances.pin_results ? current : nullptr;
+  }
+  Engine& ours = engine();
+  without_gil([&] { transfer_ = ours.start(std::move(request), circumstances.background); });
+}
+
+Copy::~Copy() {
+  if (transfer_->reached(Phase::kDone) || (taken_ && !transfer_->reads_sources())) {
+    transfer_->take_results();
+    return;
+  }
+  without_gil([&] { Engine::abandon(transfer_); });
+}
+
+void CopyDeleter::operator()(Copy* copy) const {
+  if (!copy->inherited()) {
+    delete copy;
+  }
+}
+
+bool Copy::inherited() const {
+  return generation_ != process_generation();
+}
+
+void Copy::require_own_process() const {
+  if (inherited()) {
+    throw std::runtime_error("this copy was started before a fork, and belongs to the parent");
+  }
+}
+
+void Copy::raise_any_error() {
+  const std::exception_ptr error = transfer_->error();
+  if (!error) {
+    return;
+  }
+  wait_for(transfer_, Phase::kDone);
+  // A traceback that lingers must not hold the batch's memory.
+  transfer_->take_results();
+  try {
+    std::rethrow_exception(error);
+  } catch (const LeafFailure& failure) {
+    raise_at(tree_.path_to_leaf(failure.leaf()), failure.cause());
+  }
+}
+
+void Copy::build() {
+  if (result_) {
+    return;
+  }
+  raise_any_error();
+  const TraceRange range("mtc_loader::rebuild");
+  if (!results_) {
+    results_ = transfer_->take_results();
+  }
+  result_ = tree_.rebuild(*results_, rebuild_for_);
+  tree_ = Tree();
+}
+
+void Copy::hand_to(const DeviceStream& consumer) {
+  results_->use_on(consumer);
+  if (consumer.stream != start_.stream) {
+    for (const py::object& leaf : moved_) {
+      hooks().use_on_current_stream(leaf);
+    }
+  }
+}
+
+void Copy::send() {
+  wait_for(transfer_, Phase::kSent);
+}
+
+bool Copy::ready() {
+  require_own_process();
+  if (!transfer_->reached(Phase::kDone) || (moves_done_ && !moves_done_->done())) {
+    return false;
+  }
+  raise_any_error();
+  return true;
+}
+
+py::object Copy::peek() {
+  require_own_process();
+  wait_for(transfer_, Phase::kMade);
+  build();
+  return result_;
+}
+
+py::object Copy::get() {
+  require_own_process();
+  if (!tree_.has_custom_nodes()) {
+    peek();
+  }
+  wait_for(transfer_, Phase::kDone);
+  if (moves_done_) {
+    wait_for(*moves_done_);
+  }
+  raise_any_error();
+  build();
+  hand_to(current_stream_of(*start_.device));
+  release_sources(false);
+  return result_;
+}
+
+void Copy::prepare() {
+  require_own_process();
+  const bool needs_values = start_.device->is_host() || tree_.has_custom_nodes();
+  try {
+    if (!needs_values) {
+      peek();
+    }
+    wait_for(transfer_, needs_values ? Phase::kDone : Phase::kSent);
+    build();
+  } catch (const std::exception&) {
+    return;  // take() meets the same error, in its place in the order.
+  }
+}
+
+py::object Copy::take() {
+  require_own_process();
+  if (taken_) {
+    throw std::logic_error("the result has been taken already");
+  }
+  const DeviceStream consumer = current_stream_of(*start_.device);
+  wait_for(transfer_, consumer.device->is_host() ? Phase::kDone : Phase::kSent);
+  raise_any_error();
+  transfer_->make_wait(consumer);
+  if (moves_done_ && consumer.stream != start_.stream) {
+    consumer.device->wait(consumer.stream, *moves_done_);
+  }
+  build();
+  hand_to(consumer);
+  taken_ = true;
+  results_.reset();
+  moved_.clear();
+  return std::move(result_);
+}
+
+bool Copy::release_sources(bool wait) {
+  require_own_process();
+  if (wait) {
+    wait_for(transfer_, Phase::kSent);
+    if (transfer_->reads_sources()) {
+      wait_for(transfer_, Phase::kDone);
+    }
+  } else if (transfer_->reads_sources()) {
+    return false;
+  }
+  // Their destructors may release the GIL, so the member is emptied first.
+  const Sources released = std::exchange(sources_, {});
+  return true;
+}
+
+double Copy::background_seconds() const {
+  return transfer_->cheap() ? 0 : std::chrono::duration<double>(transfer_->staging_time()).count();
+}
+
+}  // namespace mtc

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "engine/transfer.h"
+#include "python/spec.h"
+#include "python/walker.h"
+
+namespace mtc {
+
+// What a caller knows about one copy, beyond its options.
+struct Circumstances {
+  bool background = true;
+  // No queued GPU work writes to the batch's host memory.
+  bool settled = false;
+  // This process has initialised CUDA, and did not inherit that through a fork.
+  bool cuda_in_use = false;
+  bool pin_results = false;
+  // The result is the batch as it was before a worker packed it.
+  bool restore = false;
+};
+
+// The Python side of one transfer: it owns all that needs the GIL to be let go of.
+// ready() and release_sources() may run beside any other method; the others take turns.
+class Copy {
+ public:
+  Copy(Walk walk, const Spec& spec, Circumstances circumstances,
+       std::shared_ptr<const File> file = nullptr);
+  // Waits until nothing reads the sources or writes memory that is about to be freed.
+  ~Copy();
+  Copy(const Copy&) = delete;
+  Copy& operator=(const Copy&) = delete;
+
+  // Does or waits for the CPU's part of the work.
+  void send();
+  bool ready();
+  // The result, once it is complete.
+  py::object get();
+  // The result, before it holds its values.
+  py::object peek();
+
+  // Does all that take() would have to wait for on the host. Any error is left for take().
+  void prepare();
+  // Hands the result over, once. On a GPU, the current stream waits for it and the host does not.
+  py::object take();
+
+  // Lets go of the sources if nothing reads them, and says whether it has.
+  bool release_sources(bool wait);
+
+  bool inherited() const;
+  const Tally& tally() const { return tally_; }
+  // The staging that went on after the constructor.
+  double background_seconds() const;
+
+ private:
+  void require_own_process() const;
+  void raise_any_error();
+  void build();
+  void hand_to(const DeviceStream& consumer);
+
+  int generation_;
+  Tally tally_;
+  py::object rebuild_for_;
+  DeviceStream start_;
+  Tree tree_;
+  Sources sources_;
+  std::vector<py::object> moved_;
+  // Follows the leaves' own `.to()` calls in the starting stream.
+  EventPtr moves_done_;
+  std::shared_ptr<Transfer> transfer_;
+  std::optional<Results> results_;
+  py::object result_;
+  bool taken_ = false;
+};
+
+// Leaks a copy that a forked child inherited: its locks and threads were the parent's.
+struct CopyDeleter {
+  void operator()(Copy* copy) const;
+};
+
+}  // namespace mtc

@@ -1,0 +1,55 @@
+#include "python/errors.h"
+
+#include <c10/util/Exception.h>
+
+#include <stdexcept>
+#include <system_error>
+
+namespace mtc {
+namespace {
+
+py::object as_python(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const py::error_already_set& python) {
+    if (python.trace()) {
+      PyException_SetTraceback(python.value().ptr(), python.trace().ptr());
+    }
+    return python.value();
+  } catch (const c10::OutOfMemoryError& memory) {
+    return py::module_::import("torch").attr("OutOfMemoryError")(memory.what_without_backtrace());
+  } catch (const c10::Error& torch) {
+    return py::handle(PyExc_RuntimeError)(torch.what_without_backtrace());
+  } catch (const std::system_error& system) {
+    return py::handle(PyExc_OSError)(system.code().value(), system.what());
+  } catch (const std::bad_alloc&) {
+    return py::handle(PyExc_MemoryError)("out of host memory");
+  } catch (const std::logic_error& refusal) {
+    return py::handle(PyExc_ValueError)(refusal.what());
+  } catch (const std::exception& other) {
+    return py::handle(PyExc_RuntimeError)(other.what());
+  }
+}
+
+void set_error(const py::object& error) {
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.ptr())), error.ptr());
+}
+
+}  // namespace
+
+void translate_error(std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::Error&) {
+    set_error(as_python(error));
+  } catch (const std::system_error&) {
+    set_error(as_python(error));
+  }
+}
+
+void raise_at(const py::list& path, const std::exception_ptr& cause) {
+  set_error(hooks().blame(path, as_python(cause)));
+  throw py::error_already_set();
+}
+
+}  // namespace mtc

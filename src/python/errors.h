@@ -1,0 +1,15 @@
+#pragma once
+
+#include <exception>
+
+#include "python/hooks.h"
+
+namespace mtc {
+
+// Gives PyTorch's and the system's errors their Python types, and rethrows any other.
+void translate_error(std::exception_ptr error);
+
+// Raises an error that names the place in the batch, with `cause` as its cause.
+[[noreturn]] void raise_at(const py::list& path, const std::exception_ptr& cause);
+
+}  // namespace mtc

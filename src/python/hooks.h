@@ -1,0 +1,27 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace py = pybind11;
+
+namespace mtc {
+
+// How the walk treats an object that is not a plain tensor, list, tuple or dict.
+enum class Treatment : uint8_t { kUntouched, kNumpy, kOwnTo };
+
+// The rare and the library-specific cases, which the Python package supplies. `_C.pyi` has their
+// signatures.
+struct Hooks {
+  py::object classify;
+  py::object move;
+  py::object use_on_current_stream;
+  py::object blame;
+};
+
+// Never destroyed: that would come after the interpreter's end.
+inline Hooks& hooks() {
+  static auto* const instance = new Hooks;
+  return *instance;
+}
+
+}  // namespace mtc

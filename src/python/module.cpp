@@ -1,0 +1,168 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "device/backends.h"
+#include "python/contiguity.h"
+#include "python/copy.h"
+#include "python/errors.h"
+#include "python/file_arrays.h"
+#include "python/gil.h"
+#include "python/hand_off.h"
+#include "python/runtime.h"
+#include "python/tensor_object.h"
+
+namespace mtc {
+namespace {
+
+using CopyPtr = std::unique_ptr<Copy, CopyDeleter>;
+using namespace py::literals;
+
+void bind_spec(py::module_& module) {
+  py::class_<Spec>(module, "Spec", py::module_local())
+      .def(py::init([](const py::object& device, bool always_copy, bool pinned_staging, bool pack,
+                       int64_t alignment, int64_t chunk_bytes, bool independent, bool contiguous,
+                       py::frozenset exclude, bool convert_numpy) {
+             return Spec{.destination = {.device = c10::Device(py::str(device).cast<std::string>()),
+                                         .always_copy = always_copy},
+                         .options = {.pinned_staging = pinned_staging,
+                                     .pack = pack,
+                                     .alignment = alignment,
+                                     .chunk_bytes = chunk_bytes,
+                                     .independent = independent,
+                                     .contiguous = contiguous},
+                         .device = device,
+                         .exclude = std::move(exclude),
+                         .convert_numpy = convert_numpy};
+           }),
+           "device"_a, py::kw_only(), "always_copy"_a, "pinned_staging"_a, "pack"_a, "alignment"_a,
+           "chunk_bytes"_a, "independent"_a, "contiguous"_a, "exclude"_a, "convert_numpy"_a);
+
+  py::enum_<Treatment>(module, "Treatment", py::module_local())
+      .value("UNTOUCHED", Treatment::kUntouched)
+      .value("NUMPY", Treatment::kNumpy)
+      .value("OWN_TO", Treatment::kOwnTo);
+
+  module.def("set_hooks", [](py::object classify, py::object move, py::object use_on_current_stream,
+                             py::object blame) {
+    hooks() = {.classify = std::move(classify),
+               .move = std::move(move),
+               .use_on_current_stream = std::move(use_on_current_stream),
+               .blame = std::move(blame)};
+  });
+}
+
+void bind_copy(py::module_& module) {
+  py::class_<Copy, CopyPtr>(module, "Copy", py::module_local())
+      .def("ready", &Copy::ready)
+      .def("get", &Copy::get)
+      .def("peek", &Copy::peek)
+      .def("send", &Copy::send)
+      .def("prepare", &Copy::prepare)
+      .def("take", &Copy::take)
+      .def("release_sources", &Copy::release_sources)
+      .def("report", [](const Copy& copy) {
+        const Tally& tally = copy.tally();
+        return py::make_tuple(tally.packed, tally.large, tally.own_to, tally.bytes,
+                              copy.background_seconds());
+      });
+
+  module.def("copy_batch", [](py::handle batch, const Spec& spec, bool background, bool settled,
+                              bool cuda_in_use) {
+    return CopyPtr(
+        new Copy(walk_batch(batch, spec), spec,
+                 {.background = background, .settled = settled, .cuda_in_use = cuda_in_use}));
+  });
+  module.def("copy_file", [](int fd, const py::list& arrays, const Spec& spec) {
+    return CopyPtr(new Copy(walk_file_arrays(arrays), spec, {.background = false, .settled = true},
+                            std::make_shared<File>(fd)));
+  });
+  module.def("set_resizable", [](py::handle tensor, bool resizable) {
+    if (PyObject_TypeCheck(tensor.ptr(), tensor_type()) == 0) {
+      throw py::type_error("expected a tensor");
+    }
+    c10::StorageImpl& storage = *tensor_of(tensor.ptr()).storage().unsafeGetStorageImpl();
+    storage.set_resizable(resizable && storage.allocator() != nullptr);
+  });
+}
+
+void bind_hand_off(py::module_& module) {
+  py::class_<Slot, std::shared_ptr<Slot>>(module, "Slot", py::module_local())
+      .def("ticket",
+           [](const Slot& slot) { return py::make_tuple(slot.ticket().slot, slot.ticket().owner); })
+      .def("hand_over", &Slot::hand_over)
+      .def("pin", &pin_slot);
+
+  py::class_<SlotFile, std::shared_ptr<SlotFile>>(module, "SlotFile", py::module_local())
+      .def(py::init<int>())
+      .def("slot_bytes", &SlotFile::slot_bytes)
+      .def("pinned_bytes", &SlotFile::pinned_bytes)
+      .def("pack",
+           [](const std::shared_ptr<SlotFile>& file, py::handle batch, const Spec& spec,
+              const py::list& holes) {
+             const PackedBatch packed = pack_batch(file, batch, spec, holes);
+             return py::make_tuple(packed.slot, packed.objects, packed.hole_views);
+           })
+      .def("redeem", [](SlotFile& file, uint32_t index, uint64_t owner) {
+        std::shared_ptr<Slot> slot = file.redeem({.slot = index, .owner = owner});
+        if (!file.has_mapped(index)) {
+          without_gil([&] { slot->memory(); });
+        }
+        return slot;
+      });
+
+  module.def("copy_slot", [](std::shared_ptr<Slot> slot, const py::list& objects, const Spec& spec,
+                             bool pin_results) {
+    return CopyPtr(
+        new Copy(walk_slot(std::move(slot), objects, spec, true), spec,
+                 {.settled = true, .cuda_in_use = pin_results, .pin_results = pin_results}));
+  });
+  module.def("unpack_slot", [](std::shared_ptr<Slot> slot, const py::list& objects,
+                               const Spec& spec, bool pin_results) {
+    const Circumstances circumstances{.background = false,
+                                      .settled = true,
+                                      .cuda_in_use = pin_results,
+                                      .pin_results = pin_results,
+                                      .restore = true};
+    return Copy(walk_slot(std::move(slot), objects, spec, false), spec, circumstances).get();
+  });
+}
+
+void bind_contiguity(py::module_& module) {
+  py::class_<ContiguityCheck>(module, "ContiguityCheck", py::module_local())
+      .def(py::init([](py::handle format, std::vector<bool> skipped_positions,
+                       bool skips_other_positions, py::dict skipped_keywords,
+                       bool skips_other_keywords, py::set opaque_types) {
+        return ContiguityCheck{.format = memory_format_of(format.ptr()),
+                               .skipped_positions = std::move(skipped_positions),
+                               .skips_other_positions = skips_other_positions,
+                               .skipped_keywords = std::move(skipped_keywords),
+                               .skips_other_keywords = skips_other_keywords,
+                               .opaque_types = std::move(opaque_types)};
+      }))
+      .def("passes", &ContiguityCheck::passes);
+}
+
+void bind_runtime(py::module_& module) {
+  module.attr("cuda_version") = cuda_build_version();
+  module.attr("tbb_version") = checked_tbb_version();
+  module.def("threads", [] { return engine().settings().threads; });
+  module.def("staging_cap_bytes", [] { return engine().settings().staging_cap_bytes; });
+  module.def("staging_bytes", [] { return engine().staging_bytes(); });
+  module.def("stop_threads", &stop_engine_threads);
+  module.def("tolerate_graph_capture", &tolerate_graph_capture);
+  module.def("upload_stream", [](int device) {
+    return cuda_device(static_cast<c10::DeviceIndex>(device)).stream(Lane::kFree).id();
+  });
+}
+
+}  // namespace
+}  // namespace mtc
+
+PYBIND11_MODULE(_C, module) {
+  py::register_local_exception_translator(mtc::translate_error);
+  mtc::bind_spec(module);
+  mtc::bind_copy(module);
+  mtc::bind_hand_off(module);
+  mtc::bind_contiguity(module);
+  mtc::bind_runtime(module);
+}

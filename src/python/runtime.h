@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+
+#include "engine/engine.h"
+
+namespace mtc {
+
+// All of these need the GIL.
+
+// This process's engine, made on first use and never destroyed. A forked child gets its own.
+Engine& engine();
+
+// Changes in a forked child, where nothing that the parent's engine owns may be touched.
+int process_generation();
+
+// Engine::advance, with the GIL released and Ctrl-C heard.
+void wait_for(const std::shared_ptr<Transfer>& transfer, Phase phase);
+
+void stop_engine_threads();
+
+}  // namespace mtc

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "plan/options.h"
+#include "plan/route.h"
+#include "python/hooks.h"
+
+namespace mtc {
+
+// A target device and the copy options, checked by the Python package.
+struct Spec {
+  Destination destination;
+  Options options;
+  // The destination as a torch.device.
+  py::object device;
+  py::frozenset exclude;
+  bool convert_numpy = true;
+};
+
+}  // namespace mtc

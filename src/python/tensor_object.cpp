@@ -1,0 +1,53 @@
+#include "python/tensor_object.h"
+
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/MemoryFormat.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <stdexcept>
+#include <string_view>
+
+namespace mtc {
+
+PyTypeObject* tensor_type() {
+  return reinterpret_cast<PyTypeObject*>(THPVariableClass);
+}
+
+const at::TensorBase& tensor_of(PyObject* object) {
+  return THPVariable_Unpack(object);
+}
+
+PyObject* wrap_tensor(at::TensorBase tensor) {
+  return THPVariable_Wrap(std::move(tensor));
+}
+
+c10::ScalarType dtype_of(PyObject* dtype) {
+  if (!THPDtype_Check(dtype)) {
+    throw std::invalid_argument("expected a torch.dtype");
+  }
+  return reinterpret_cast<THPDtype*>(dtype)->scalar_type;
+}
+
+c10::MemoryFormat memory_format_of(PyObject* format) {
+  // torch does not export this type's object.
+  if (std::string_view(Py_TYPE(format)->tp_name) != "torch.memory_format") {
+    throw std::invalid_argument("memory_format must be a torch.memory_format");
+  }
+  return reinterpret_cast<THPMemoryFormat*>(format)->memory_format;
+}
+
+bool has_plain_storage(const at::TensorBase& tensor) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet kHarmless({DispatchKey::AutogradFunctionality,
+                                           DispatchKey::ADInplaceOrView, DispatchKey::AutocastCPU,
+                                           DispatchKey::AutocastCUDA});
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const c10::DispatchKeySet keys = impl.key_set() - kHarmless;
+  if (keys != c10::DispatchKeySet(DispatchKey::CPU) &&
+      keys != c10::DispatchKeySet(DispatchKey::CUDA)) {
+    return false;
+  }
+  return impl.autograd_meta() == nullptr || !impl._fw_grad(0, tensor).defined();
+}
+
+}  // namespace mtc

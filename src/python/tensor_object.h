@@ -1,0 +1,25 @@
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+#include <Python.h>
+
+// The only door to torch's Python binding, whose headers are slow to compile.
+
+namespace mtc {
+
+PyTypeObject* tensor_type();
+
+// `object` is a Tensor, or an instance of a subclass.
+const at::TensorBase& tensor_of(PyObject* object);
+
+// Returns a new reference, or null with an error set.
+PyObject* wrap_tensor(at::TensorBase tensor);
+
+c10::ScalarType dtype_of(PyObject* dtype);
+c10::MemoryFormat memory_format_of(PyObject* format);
+
+// Whether the bytes are the tensor's whole meaning: it is dense, on the CPU or a GPU, and has no
+// lazy sign, names or tangent. It may still require a gradient.
+bool has_plain_storage(const at::TensorBase& tensor);
+
+}  // namespace mtc

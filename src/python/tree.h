@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "engine/results.h"
+#include "python/hooks.h"
+#include "sources/block.h"
+
+namespace mtc {
+
+struct Node {
+  NodeKind kind = NodeKind::kObject;
+  uint32_t children = 0;
+  // What its parent calls it. Null for a position.
+  py::object key;
+  // What comes out, or for a custom container what builds that. An array's is null until then.
+  py::object object;
+};
+
+// A batch's structure, flat and in pre-order. Its n-th array node is the n-th leaf of a LeafList.
+// Needs the GIL throughout.
+class Tree {
+ public:
+  // The reference lasts until the next call.
+  Node& add(py::handle key);
+  Node& last() { return nodes_.back(); }
+  const std::vector<Node>& nodes() const { return nodes_; }
+  void reserve(size_t nodes) { nodes_.reserve(nodes); }
+
+  // The keys and positions that lead to a node. The nodes after it need not exist.
+  py::list path_to(size_t node) const;
+  py::list path_to_leaf(size_t leaf) const;
+
+  // Whether rebuild() runs code that may look at the tensors' values.
+  bool has_custom_nodes() const;
+
+  // Takes the tensors out of `results`. If a custom container raises, it can be called again.
+  // A `device` of None restores the batch as it was, NumPy arrays included.
+  py::object rebuild(Results& results, py::handle device);
+
+ private:
+  class Rebuilder;
+
+  std::vector<Node> nodes_;
+};
+
+}  // namespace mtc

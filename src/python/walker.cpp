@@ -1,0 +1,293 @@
+#include "python/walker.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "device/trace.h"
+#include "plan/limits.h"
+#include "plan/strides.h"
+#include "python/array_views.h"
+#include "python/errors.h"
+#include "python/tensor_object.h"
+
+namespace mtc {
+namespace {
+
+bool is_builtin_scalar(PyObject* object) {
+  const PyTypeObject* type = Py_TYPE(object);
+  return type == &PyUnicode_Type || type == &PyLong_Type || type == &PyFloat_Type ||
+         type == &PyBool_Type || type == &PyBytes_Type || object == Py_None;
+}
+
+// Every visit adds its node first, so the last node is the one to blame for an error.
+class Walker {
+ public:
+  Walker(const Spec& spec, bool hand_off)
+      : spec_(&spec), hand_off_(hand_off), excludes_(!spec.exclude.empty()) {}
+
+  template <typename Visit>
+  Walk run(Visit visit) && {
+    constexpr size_t kTypicalLeaves = 600;
+    const TraceRange range("mtc_loader::walk");
+    walk_.tree.reserve(2 * kTypicalLeaves);
+    walk_.leaves.reserve(kTypicalLeaves);
+    walk_.sources.storages.reserve(kTypicalLeaves);
+    try {
+      visit(*this);
+    } catch (const std::exception&) {
+      raise_at(walk_.tree.path_to(std::max<size_t>(walk_.tree.nodes().size(), 1) - 1),
+               std::current_exception());
+    }
+    return std::move(walk_);
+  }
+
+  void visit(PyObject* object, PyObject* key) {
+    Node& node = walk_.tree.add(key);
+    const PyTypeObject* type = Py_TYPE(object);
+    if (excludes_ && key != nullptr && spec_->exclude.contains(py::handle(key))) {
+      node.kind = NodeKind::kExcluded;
+      keep(object);
+    } else if (type == tensor_type_) {
+      visit_tensor(object);
+    } else if (is_builtin_scalar(object)) {
+      node.object = py::reinterpret_borrow<py::object>(object);
+    } else if (type == &PyDict_Type) {
+      visit_dict(py::reinterpret_borrow<py::object>(object));
+    } else if (type == &PyList_Type || type == &PyTuple_Type) {
+      node.kind = type == &PyList_Type ? NodeKind::kList : NodeKind::kTuple;
+      visit_items(object, py::reinterpret_borrow<py::object>(object), py::handle());
+    } else {
+      visit_other(py::reinterpret_borrow<py::object>(object));
+    }
+  }
+
+  void visit_block(BlockReader& block, Origin origin, const py::list& objects, bool move_objects) {
+    const auto object_at = [&](uint32_t index) {
+      return index == kNoObject ? nullptr : PyList_GET_ITEM(objects.ptr(), index);
+    };
+    for (const OutlineNode& outline : block.outline()) {
+      const auto kind = static_cast<NodeKind>(outline.kind);
+      if (kind == NodeKind::kObject && move_objects) {
+        visit(object_at(outline.object), object_at(outline.key));
+        continue;
+      }
+      Node& node = walk_.tree.add(object_at(outline.key));
+      node.kind = kind;
+      node.children = outline.children;
+      keep(object_at(outline.object));
+      if (is_array(kind)) {
+        ArrayView view = block.next_array();
+        view.origin = origin;
+        add_leaf(view, route_of_host_array(view), kind, spec_->options.contiguous);
+      }
+    }
+  }
+
+ private:
+  void keep(PyObject* object) {
+    walk_.tree.last().object = py::reinterpret_borrow<py::object>(object);
+  }
+
+  void enter(PyObject* container, Py_ssize_t children) {
+    // A cycle goes deep at once, so shallow levels can skip the search.
+    constexpr size_t kShallow = 4;
+    if (parents_.size() >= kShallow && std::ranges::find(parents_, container) != parents_.end()) {
+      throw std::invalid_argument("this container holds itself");
+    }
+    if (parents_.size() >= kMaxNesting) {
+      throw std::length_error("the batch is nested deeper than the limit of 1,000 levels");
+    }
+    parents_.push_back(container);
+    walk_.tree.last().children = static_cast<uint32_t>(std::min<size_t>(children, kMaxNodes));
+  }
+
+  // A leaf's `.to()` or another thread can change a container in the middle of its walk.
+  static void require_unchanged(bool unchanged) {
+    if (!unchanged) {
+      throw std::runtime_error("its container changed size while it was being read");
+    }
+  }
+
+  // `items` is a list or a tuple. `keys` is null, or a tuple of the same length.
+  void visit_items(PyObject* container, const py::object& items, py::handle keys) {
+    const Py_ssize_t count = Py_SIZE(items.ptr());
+    enter(container, count);
+    for (Py_ssize_t index = 0; index < count; ++index) {
+      visit(PySequence_Fast_GET_ITEM(items.ptr(), index),
+            keys ? PyTuple_GET_ITEM(keys.ptr(), index) : nullptr);
+      require_unchanged(Py_SIZE(items.ptr()) == count);
+    }
+    parents_.pop_back();
+  }
+
+  void visit_dict(const py::object& dict) {
+    const Py_ssize_t count = PyDict_GET_SIZE(dict.ptr());
+    walk_.tree.last().kind = NodeKind::kDict;
+    enter(dict.ptr(), count);
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    Py_ssize_t position = 0;
+    for (Py_ssize_t index = 0; index < count; ++index) {
+      require_unchanged(PyDict_Next(dict.ptr(), &position, &key, &value) != 0);
+      visit(value, key);
+      require_unchanged(PyDict_GET_SIZE(dict.ptr()) == count);
+    }
+    parents_.pop_back();
+  }
+
+  void visit_tensor(PyObject* object) {
+    const at::TensorBase& tensor = tensor_of(object);
+    const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    const bool tracked = impl.autograd_meta() != nullptr && impl.requires_grad() &&
+                         (hand_off_ || c10::GradMode::is_enabled());
+    if (!has_plain_storage(tensor) || tracked || static_cast<size_t>(impl.dim()) > kMaxRank ||
+        (hand_off_ && !impl.is_cpu())) {
+      leave_or_move(object, route_of_special(tensor));
+      return;
+    }
+    const ArrayView view = view_of_tensor(tensor);
+    const bool reorder = spec_->options.contiguous && !view.known_row_major;
+    const LeafFacts facts{.device = impl.device(),
+                          .bytes = byte_count(view.sizes, view.stride_unit),
+                          .must_convert = reorder || hand_off_};
+    const Route route = choose_route(facts, spec_->destination, spec_->options);
+    if (route == Route::kUntouched || route == Route::kOwnTo) {
+      leave_or_move(object, route);
+    } else if (view.origin == Origin::kDevice && (reorder || !view.known_dense)) {
+      // The copy engines move plain ranges, so the GPU first closes the gaps.
+      visit_tensor(py::handle(object).attr(reorder ? "contiguous" : "clone")().ptr());
+    } else {
+      add_leaf(view, route, NodeKind::kTensor, reorder && !hand_off_);
+      walk_.sources.storages.push_back(impl.storage());
+    }
+  }
+
+  Route route_of_special(const at::TensorBase& tensor) const {
+    const LeafFacts facts{
+        .device = tensor.device(), .plain = false, .must_convert = spec_->options.contiguous};
+    return choose_route(facts, spec_->destination, spec_->options);
+  }
+
+  Route route_of_host_array(const ArrayView& view) const {
+    const auto element_size = static_cast<int64_t>(c10::elementSize(view.dtype));
+    const LeafFacts facts{.bytes = byte_count(view.sizes, element_size), .must_convert = true};
+    return choose_route(facts, spec_->destination, spec_->options);
+  }
+
+  void visit_numpy(py::object array) {
+    const std::optional<ArrayView> view =
+        spec_->convert_numpy ? view_of_numpy(array) : std::nullopt;
+    if (!view || (hand_off_ && view->byte_swapped)) {
+      keep(array.ptr());
+      return;
+    }
+    const Route route = route_of_host_array(*view);
+    if (route == Route::kOwnTo) {
+      leave_or_move(array.ptr(), route);
+      return;
+    }
+    // From a worker, an array arrives in the order that pickling would give it.
+    const bool row_major = hand_off_ ? !is_fortran_ordered(array) : spec_->options.contiguous;
+    add_leaf(*view, route, NodeKind::kNumpy, row_major);
+    walk_.sources.arrays.push_back(std::move(array));
+  }
+
+  void visit_other(py::object object) {
+    py::object treatment = classify(Py_TYPE(object.ptr()));
+    if (treatment.is(numpy_)) {
+      visit_numpy(std::move(object));
+      return;
+    }
+    if (!hand_off_ && PyObject_TypeCheck(object.ptr(), tensor_type_) != 0 &&
+        route_of_special(tensor_of(object.ptr())) == Route::kUntouched) {
+      leave_or_move(object.ptr(), Route::kUntouched);
+      return;
+    }
+    if (PyCallable_Check(treatment.ptr()) != 0) {
+      treatment = treatment(object);
+    }
+    if (py::isinstance<py::tuple>(treatment)) {
+      visit_custom(object, treatment.cast<py::tuple>());
+    } else if (treatment.cast<Treatment>() == Treatment::kOwnTo) {
+      leave_or_move(object.ptr(), Route::kOwnTo);
+    } else {
+      keep(object.ptr());
+    }
+  }
+
+  void visit_custom(const py::object& container, const py::tuple& parts) {
+    const py::tuple children(parts[0]);
+    const py::object keys = parts[1].is_none() ? py::object() : py::tuple(parts[1]);
+    if (keys && py::len(keys) != children.size()) {
+      throw std::invalid_argument("the container has not as many keys as children");
+    }
+    walk_.tree.last().kind = NodeKind::kCustom;
+    walk_.tree.last().object = parts[2];
+    visit_items(container.ptr(), children, keys);
+  }
+
+  // Asked once a walk for each type, so that a type registered later is never missed.
+  py::object classify(PyTypeObject* type) {
+    const py::handle key(reinterpret_cast<PyObject*>(type));
+    if (!treatments_) {
+      treatments_ = py::dict();
+      numpy_ = py::cast(Treatment::kNumpy).attr("NUMPY");  // The one that Python hands out.
+    }
+    if (PyObject* known = PyDict_GetItem(treatments_.ptr(), key.ptr())) {
+      return py::reinterpret_borrow<py::object>(known);
+    }
+    py::object treatment = hooks().classify(key, hand_off_);
+    treatments_[key] = treatment;
+    return treatment;
+  }
+
+  void leave_or_move(PyObject* object, Route route) {
+    keep(object);
+    if (route == Route::kUntouched || hand_off_) {
+      return;
+    }
+    py::object moved = hooks().move(py::handle(object), spec_->device,
+                                    spec_->destination.always_copy, spec_->options.contiguous);
+    walk_.tree.last().object = moved;
+    walk_.moved.push_back(std::move(moved));
+    ++walk_.tally.own_to;
+  }
+
+  void add_leaf(const ArrayView& view, Route route, NodeKind kind, bool row_major) {
+    const bool packed = route == Route::kPacked;
+    walk_.leaves.add(view, packed, row_major);
+    walk_.tree.last().kind = kind;
+    ++(packed ? walk_.tally.packed : walk_.tally.large);
+    walk_.tally.bytes += walk_.leaves[walk_.leaves.size() - 1].bytes;
+  }
+
+  const Spec* spec_;
+  bool hand_off_;
+  bool excludes_;
+  PyTypeObject* tensor_type_ = tensor_type();
+  py::object treatments_;
+  py::object numpy_;
+  c10::SmallVector<PyObject*, 16> parents_;
+  Walk walk_;
+};
+
+}  // namespace
+
+Walk walk_batch(py::handle batch, const Spec& spec) {
+  return Walker(spec, false).run([&](Walker& walker) { walker.visit(batch.ptr(), nullptr); });
+}
+
+Walk walk_for_hand_off(py::handle batch, const Spec& spec) {
+  return Walker(spec, true).run([&](Walker& walker) { walker.visit(batch.ptr(), nullptr); });
+}
+
+Walk walk_block(BlockReader block, Origin origin, const py::list& objects, const Spec& spec,
+                bool move_objects) {
+  return Walker(spec, false).run([&](Walker& walker) {
+    walker.visit_block(block, origin, objects, move_objects);
+  });
+}
+
+}  // namespace mtc

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <c10/core/Storage.h>
+#include <c10/util/SmallVector.h>
+
+#include <memory>
+#include <vector>
+
+#include "plan/leaf.h"
+#include "python/spec.h"
+#include "python/tree.h"
+#include "sources/block.h"
+#include "sources/slot_file.h"
+
+namespace mtc {
+
+// What keeps the leaves' memory alive. Letting go of it can take the GIL.
+struct Sources {
+  std::vector<c10::Storage> storages;
+  std::vector<py::object> arrays;
+  std::shared_ptr<Slot> slot;
+};
+
+// The arrays of a batch by route, and the bytes of those that the engine moves.
+struct Tally {
+  int64_t packed = 0;
+  int64_t large = 0;
+  int64_t own_to = 0;
+  int64_t bytes = 0;
+};
+
+// A batch taken apart.
+struct Walk {
+  Tree tree;
+  LeafList leaves;
+  Sources sources;
+  // The results of the leaves' own `.to()`.
+  std::vector<py::object> moved;
+  Tally tally;
+};
+
+// Runs the `.to()` of every leaf that the engine cannot move. An error names the leaf's path.
+Walk walk_batch(py::handle batch, const Spec& spec);
+
+// In a DataLoader worker: takes the plain arrays in host memory, and leaves all else as it is.
+Walk walk_for_hand_off(py::handle batch, const Spec& spec);
+
+// A worker's block. With `move_objects`, the objects beside it are walked as parts of the batch.
+Walk walk_block(BlockReader block, Origin origin, const py::list& objects, const Spec& spec,
+                bool move_objects);
+
+}  // namespace mtc
