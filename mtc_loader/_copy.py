@@ -53,7 +53,8 @@ def start_copy(
 ) -> AsyncCopyHandle:
     """Starts moving every tensor in `data` to `device`. Each comes out as `.to(device)` gives it.
 
-    Do not write to the inputs until `get()` has returned or `ready()` is true.
+    Until `get()` has returned or `ready()` is true, do not write to the inputs, resize them or
+    move them to shared memory.
 
     Args:
         data: A tensor, a NumPy array, or any nesting of containers around them.

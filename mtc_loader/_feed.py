@@ -54,7 +54,8 @@ class Feed:
         self._iterator: Iterator[Any] | None = iterator
         self._fresh = comes_from_workers(iterator)
         self._pins = source.pins
-        self._selection = source.selection if self._fresh else None
+        tuned = device.type in ("cpu", "cuda")
+        self._selection = source.selection if self._fresh and tuned else None
         # Copies that may still be reading their sources, oldest first.
         self._reading: list[_C.Copy] = []
 

@@ -18,6 +18,6 @@ Device* cuda_device_in_use() {
   return nullptr;
 }
 
-void tolerate_graph_capture() {}
+void tolerate_graph_capture(int /*device*/) {}
 
 }  // namespace mtc

@@ -18,6 +18,17 @@ namespace flow = tbb::flow;
 using Message = std::shared_ptr<Transfer>;
 using GateNode = flow::async_node<Message, Message>;
 
+// oneTBB throws if it cannot start a worker. The message is queued by then, and our own thread in
+// the arena runs it.
+template <typename Receiver>
+void put(Receiver& receiver, const Message& transfer) {
+  try {
+    receiver.try_put(transfer);
+  } catch (const std::runtime_error&) {
+    return;
+  }
+}
+
 // Built inside the arena, which binds the graph to it.
 class Nodes {
  public:
@@ -37,7 +48,7 @@ class Nodes {
                 return flow::continue_msg();
               }),
         gate_([this](const Message& transfer) {
-          gate_node_.gateway().try_put(transfer);
+          put(gate_node_.gateway(), transfer);
           gate_node_.gateway().release_wait();
         }) {
     flow::make_edge(gate_node_, open_);
@@ -47,15 +58,15 @@ class Nodes {
 
   void run(const Message& transfer) {
     if (transfer->gate_open()) {
-      open_.try_put(transfer);
+      put(open_, transfer);
     } else {
-      gate_node_.try_put(transfer);
+      put(gate_node_, transfer);
     }
   }
 
   void help(const Message& transfer, size_t steps) {
     for (size_t worker = 0; worker < std::min(steps, threads_); ++worker) {
-      work_.try_put(transfer);
+      put(work_, transfer);
     }
   }
 
@@ -68,7 +79,7 @@ class Nodes {
       // With no thread to be had, waiting here is the one way left.
       for (Backoff backoff; !transfer->gate_open(); backoff.pause()) {
       }
-      open_.try_put(transfer);
+      put(open_, transfer);
       gate_node_.gateway().release_wait();
     }
   }

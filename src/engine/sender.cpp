@@ -147,25 +147,29 @@ void Sender::send(size_t slice) {
     }
     return;
   }
+  const c10::Stream stream = target_->stream(Lane::kFree);
+  // If a copy fails, the earlier ones must end before their memory goes.
+  const auto send_from = [&](std::byte* staging) {
+    try {
+      stage_and_send(spans, staging);
+      return target_->record(stream);
+    } catch (...) {
+      target_->drain(stream);
+      throw;
+    }
+  };
   if (!request_->options.pinned_staging) {
-    // A copy from pageable memory has read its source by the time the call returns.
     std::vector<std::byte> scratch(spans.back().staged_at + spans.back().bytes);
-    stage_and_send(spans, scratch.data());
+    send_from(scratch.data());
+    target_->drain(stream);
     return;
   }
-  const c10::Stream stream = target_->stream(Lane::kFree);
   StagingPool::Block block = pool_->acquire();
-  try {
-    stage_and_send(spans, block.data());
-    EventPtr sent = target_->record(stream);
-    if (slices() == 1) {
-      only_slice_sent_ = sent;
-    }
-    block.read_until(std::move(sent));
-  } catch (...) {
-    target_->drain(stream);
-    throw;
+  EventPtr sent = send_from(block.data());
+  if (slices() == 1) {
+    only_slice_sent_ = sent;
   }
+  block.read_until(std::move(sent));
 }
 
 void Sender::scatter() {

@@ -30,6 +30,12 @@ std::vector<DeviceStream> gpus_involved(const LeafList& leaves, Device* current)
   return gpus;
 }
 
+void refuse_capture(const DeviceStream& current) {
+  if (current.device->is_capturing(current.stream)) {
+    throw std::runtime_error("a copy cannot be part of a CUDA graph; start it before the capture");
+  }
+}
+
 void wait_for(Event& event) {
   constexpr auto kSignalInterval = std::chrono::milliseconds(100);
   for (Backoff backoff; !event.done();) {
@@ -57,8 +63,8 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
       moved_(std::move(walk.moved)) {
   Device& target = *start_.device;
   const bool prefetching = spec.destination.always_copy;
-  if (!prefetching && target.is_capturing(start_.stream)) {
-    throw std::runtime_error("a copy cannot be part of a CUDA graph; start it before the capture");
+  if (!prefetching) {
+    refuse_capture(start_);
   }
   if (!moved_.empty() && !target.is_idle(start_.stream)) {
     moves_done_ = target.record(start_.stream);
@@ -73,6 +79,9 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
   if (target.is_host()) {
     Device* current = circumstances.cuda_in_use ? cuda_device_in_use() : nullptr;
     request.gpus = gpus_involved(request.leaves, current);
+    if (!prefetching && request.leaves.size() > 0) {
+      std::ranges::for_each(request.gpus, refuse_capture);
+    }
     request.pin_results_for = circumstances.pin_results ? current : nullptr;
   }
   Engine& ours = engine();
@@ -135,7 +144,7 @@ void Copy::hand_to(const DeviceStream& consumer) {
   results_->use_on(consumer);
   if (consumer.stream != start_.stream) {
     for (const py::object& leaf : moved_) {
-      hooks().use_on_current_stream(leaf);
+      call(hooks().use_on_current_stream, leaf);
     }
   }
 }

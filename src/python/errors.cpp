@@ -5,6 +5,8 @@
 #include <stdexcept>
 #include <system_error>
 
+#include "python/gil.h"
+
 namespace mtc {
 namespace {
 
@@ -48,7 +50,7 @@ void translate_error(std::exception_ptr error) {  // NOLINT(performance-unnecess
 }
 
 void raise_at(const py::list& path, const std::exception_ptr& cause) {
-  set_error(hooks().blame(path, as_python(cause)));
+  set_error(call(hooks().blame, path, as_python(cause)));
   throw py::error_already_set();
 }
 

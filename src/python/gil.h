@@ -1,20 +1,22 @@
 #pragma once
 
-#include <Python.h>
 #include <cxxabi.h>
+#include <pybind11/pybind11.h>
 #include <unistd.h>
 
+#include <array>
 #include <exception>
 #include <utility>
 
 namespace mtc {
 
-inline void take_gil(PyThreadState* state) {
+// An exiting interpreter ends a daemon thread that wants the GIL by unwinding it. That would run
+// our destructors without the GIL, so the thread stays here until the process is gone.
+template <typename Work>
+auto parking_at_exit(Work work) {
   try {
-    PyEval_RestoreThread(state);
+    return work();
   } catch (abi::__forced_unwind&) {
-    // An exiting interpreter ends a daemon thread by unwinding it. That would run our destructors
-    // without the GIL, so the thread stays here until the process is gone.
     while (true) {
       pause();
     }
@@ -30,10 +32,25 @@ void without_gil(Work&& work) {
   } catch (...) {
     error = std::current_exception();
   }
-  take_gil(state);
+  parking_at_exit([&] { PyEval_RestoreThread(state); });
   if (error) {
     std::rethrow_exception(error);
   }
+}
+
+inline pybind11::object checked(PyObject* new_reference) {
+  if (new_reference == nullptr) {
+    throw pybind11::error_already_set();
+  }
+  return pybind11::reinterpret_steal<pybind11::object>(new_reference);
+}
+
+// The way to run Python code, which may let go of the GIL and want it back.
+template <typename... Handles>
+pybind11::object call(pybind11::handle function, const Handles&... arguments) {
+  const std::array<PyObject*, sizeof...(Handles)> list{arguments.ptr()...};
+  return checked(parking_at_exit(
+      [&] { return PyObject_Vectorcall(function.ptr(), list.data(), list.size(), nullptr); }));
 }
 
 }  // namespace mtc

@@ -5,19 +5,10 @@
 
 #include "plan/limits.h"
 #include "python/errors.h"
+#include "python/gil.h"
 #include "python/tensor_object.h"
 
 namespace mtc {
-namespace {
-
-py::object checked(PyObject* new_reference) {
-  if (new_reference == nullptr) {
-    throw py::error_already_set();
-  }
-  return py::reinterpret_steal<py::object>(new_reference);
-}
-
-}  // namespace
 
 Node& Tree::add(py::handle key) {
   if (nodes_.size() >= kMaxNodes) {
@@ -92,7 +83,7 @@ class Tree::Rebuilder {
     if (!node.object) {
       node.object = checked(wrap_tensor(results_->take_tensor(leaf)));
       if (node.kind == NodeKind::kNumpy && device_.is_none()) {
-        node.object = node.object.attr("numpy")();
+        node.object = call(node.object.attr("numpy"));
       }
     }
     return node.object;
@@ -120,7 +111,7 @@ class Tree::Rebuilder {
   py::object custom(const Node& node, size_t index) {
     const py::object children = filled(checked(PyList_New(node.children)));
     try {
-      return node.object(children, device_);
+      return call(node.object, children, device_);
     } catch (const py::error_already_set&) {
       raise_at(tree_->path_to(index), std::current_exception());
     }

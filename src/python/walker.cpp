@@ -10,6 +10,7 @@
 #include "plan/strides.h"
 #include "python/array_views.h"
 #include "python/errors.h"
+#include "python/gil.h"
 #include "python/tensor_object.h"
 
 namespace mtc {
@@ -157,7 +158,7 @@ class Walker {
       leave_or_move(object, route);
     } else if (view.origin == Origin::kDevice && (reorder || !view.known_dense)) {
       // The copy engines move plain ranges, so the GPU first closes the gaps.
-      visit_tensor(py::handle(object).attr(reorder ? "contiguous" : "clone")().ptr());
+      visit_tensor(call(py::handle(object).attr(reorder ? "contiguous" : "clone")).ptr());
     } else {
       add_leaf(view, route, NodeKind::kTensor, reorder && !hand_off_);
       walk_.sources.storages.push_back(impl.storage());
@@ -206,7 +207,7 @@ class Walker {
       return;
     }
     if (PyCallable_Check(treatment.ptr()) != 0) {
-      treatment = treatment(object);
+      treatment = call(treatment, object);
     }
     if (py::isinstance<py::tuple>(treatment)) {
       visit_custom(object, treatment.cast<py::tuple>());
@@ -238,7 +239,7 @@ class Walker {
     if (PyObject* known = PyDict_GetItem(treatments_.ptr(), key.ptr())) {
       return py::reinterpret_borrow<py::object>(known);
     }
-    py::object treatment = hooks().classify(key, hand_off_);
+    py::object treatment = call(hooks().classify, key, py::bool_(hand_off_));
     treatments_[key] = treatment;
     return treatment;
   }
@@ -248,8 +249,7 @@ class Walker {
     if (route == Route::kUntouched || hand_off_) {
       return;
     }
-    py::object moved = hooks().move(py::handle(object), spec_->device,
-                                    spec_->destination.always_copy, spec_->options.contiguous);
+    py::object moved = call(hooks().move, py::handle(object), spec_->device, py::bool_(spec_->destination.always_copy), py::bool_(spec_->options.contiguous));
     walk_.tree.last().object = moved;
     walk_.moved.push_back(std::move(moved));
     ++walk_.tally.own_to;

@@ -175,7 +175,12 @@ Device* cuda_device_in_use() {
   return c10::cuda::hasPrimaryContext(index) ? &cuda_device(index) : nullptr;
 }
 
-void tolerate_graph_capture() {
+void tolerate_graph_capture(int device) {
+  const auto index = static_cast<c10::DeviceIndex>(device);
+  if (!c10::cuda::hasPrimaryContext(index)) {
+    return;
+  }
+  const c10::cuda::CUDAGuard guard(index);
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   cuda::check(cudaThreadExchangeStreamCaptureMode(&mode), "set the capture mode");
 }

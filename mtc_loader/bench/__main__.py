@@ -1,0 +1,106 @@
+"""Checks results, then times mtc_loader in turns beside its rivals."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+import torch
+
+from .._info import describe
+from .._options import positive_int, resolve_device
+from . import (
+    chart,
+    checkpoints,
+    contiguity,
+    copies,
+    costs,
+    lightning_fit,
+    own_loader,
+    rivals,
+    training,
+    workers,
+    workloads,
+)
+from .table import Table
+from .timing import Bench
+
+SUITES = {
+    "upload": copies.uploads,
+    "download": copies.downloads,
+    "structures": copies.structures,
+    "options": copies.options,
+    "latency": costs.latency,
+    "scaling": costs.scaling,
+    "resources": costs.resources,
+    "contiguity": contiguity.overhead,
+    "checkpoint": checkpoints.loads,
+    "workers": workers.hand_off,
+    "lightning": lightning_fit.fits,
+    "training": training.steps,
+}
+NEED_A_GPU = {"download", "latency", "scaling", "resources", "lightning", "training"}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m mtc_loader.bench", description=__doc__)
+    add = parser.add_argument
+    add("--suite", nargs="+", choices=[*SUITES, "all"], default=["upload"], help="default: upload")
+    add("--workload", nargs="+", choices=workloads.BATCHES, help="for upload and workers")
+    add("--device", help="default: the current GPU, or else the CPU")
+    add("--rounds", type=int, default=5, help="turns for each rival (default: 5)")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--chart", type=Path, metavar="FILE", help="draw the upload suite (needs matplotlib)")
+    add("--loader", metavar="pkg.module:function", help="time the loader that this returns")
+    add("--batches", type=int, default=200, help="for --loader (default: 200)")
+    return parser
+
+
+def _check(args: argparse.Namespace) -> Bench:
+    for path in (args.json, args.chart):
+        if path and not path.parent.is_dir():
+            raise ValueError(f"there is no folder {path.parent} to write {path.name} in")
+    if args.chart and (args.loader or not {"upload", "all"} & set(args.suite)):
+        raise ValueError("--chart draws the upload suite")
+    if args.chart and rivals.optional("matplotlib") is None:
+        raise ValueError("--chart needs matplotlib: pip install matplotlib")
+    positive_int("--batches", args.batches)
+    names = args.workload or list(workloads.BATCHES)
+    return Bench(resolve_device(args.device), positive_int("--rounds", args.rounds), names)
+
+
+def main() -> None:
+    parser = _parser()
+    args = parser.parse_args()
+    try:
+        bench = _check(args)
+        factory = own_loader.find_factory(args.loader) if args.loader else None
+    except (RuntimeError, ValueError) as error:
+        parser.error(str(error))
+    on_gpu = bench.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(bench.device)
+    machine = describe()
+    print("; ".join(f"{name}: {value}" for name, value in machine.items()), end="\n\n")
+    tables: list[Table] = []
+    if factory is not None:
+        table, stats = own_loader.compare(bench, factory, args.batches)
+        tables.append(table)
+        print(table, stats, sep="\n")
+    for name in [] if factory else SUITES if "all" in args.suite else args.suite:
+        if name in NEED_A_GPU and not on_gpu:
+            print(f"Skipped {name}: it needs a GPU.\n")
+            continue
+        for table in SUITES[name](bench):
+            tables.append(table)
+            print(table, flush=True)
+        if name == "upload" and args.chart:
+            hardware = torch.cuda.get_device_name() if on_gpu else "CPU"
+            chart.draw(tables[-1], hardware, args.chart)
+    if args.json:
+        results = {"machine": machine, "tables": list(map(dataclasses.asdict, tables))}
+        args.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()

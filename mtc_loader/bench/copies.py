@@ -1,0 +1,85 @@
+"""`start_copy(...).get()` beside its rivals."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._options import CPU
+from . import rivals, workloads
+from .table import OURS, Table
+from .timing import Bench
+
+
+def rotation(name: str) -> list[Any]:
+    return [getattr(workloads, name)(seed) for seed in range(4)]
+
+
+def _checked_race(
+    bench: Bench, movers: dict[str, rivals.Mover], batches: list[Any], target: torch.device
+) -> dict[str, float]:
+    for name, move in movers.items():
+        for batch in [] if name == "wire" else batches if name == OURS else batches[:1]:
+            result = move(batch)
+            bench.synchronize()
+            rivals.require_equal(result, batch, target)
+    return bench.race(movers, batches)
+
+
+def uploads(bench: Bench) -> Iterator[Table]:
+    device = bench.device
+    table = Table(f"CPU to {device}, {torch.get_num_threads()} torch threads", "ms", {}, ("wire",))
+    for name in bench.workloads:
+        batches = rotation(name)
+        movers = rivals.movers(device) | rivals.through_tensordict(device, batches[0])
+        if device.type == "cuda":
+            movers["wire"] = rivals.wire(batches[0], device, upward=True)
+        table.rows[name] = _checked_race(bench, movers, batches, device)
+    yield table
+
+
+def downloads(bench: Bench) -> Iterator[Table]:
+    table = Table("GPU to CPU", "ms", limits=("wire",))
+    for name in ("meta", "images"):
+        batches = rivals.plain_to(bench.device)(rotation(name))
+        movers = rivals.movers(CPU) | {"wire": rivals.wire(batches[0], bench.device, upward=False)}
+        table.rows[name] = _checked_race(bench, movers, batches, CPU)
+    yield table
+
+
+def structures(bench: Bench) -> Iterator[Table]:
+    device = bench.device
+    table = Table("Other structures", "ms")
+    movers = rivals.movers(device)
+    rivals.require_equal(movers[OURS](workloads.changing(0)), workloads.changing(0), device)
+    table.rows["never the same twice"] = bench.race(
+        movers, map(workloads.changing, itertools.count()), calls=16
+    )
+    # The peers leave a dataclass on the CPU.
+    movers_of_dataclasses = rivals.movers(device, peers=False)
+    table.rows["meta as dataclasses"] = _checked_race(
+        bench, movers_of_dataclasses, rotation("meta_dataclass"), device
+    )
+    table.rows["1 tensor, 100,000 strings"] = _checked_race(
+        bench, movers, rotation("strings"), device
+    )
+    movers[OURS] = rivals.ours(device, independent_outputs=True)
+    table.rows["meta, independent_outputs"] = _checked_race(bench, movers, rotation("meta"), device)
+    yield table
+
+
+def options(bench: Bench) -> Iterator[Table]:
+    changes = {
+        "use_pinned_staging": False,
+        "pack_cpu_tensors": False,
+        "use_background_thread": False,
+        "independent_outputs": True,
+    }
+    movers = {"defaults": rivals.ours(bench.device)}
+    for option, value in changes.items():
+        movers[f"{option}={value}"] = rivals.ours(bench.device, **{option: value})
+    table = Table("What each option contributes", "ms")
+    for name in ("meta", "tokens", "detection", "images"):
+        table.rows[name] = _checked_race(bench, movers, rotation(name), bench.device)
+    yield table

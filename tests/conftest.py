@@ -1,0 +1,25 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    for marker, needed in (("gpu", 1), ("two_gpus", 2)):
+        if item.get_closest_marker(marker) and torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} CUDA device{'s' * (needed > 1)}")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=["start_copy", "prefetcher", "worker"])
+def way(request):
+    """A way for a batch to travel. See `support.send`."""
+    return request.param

@@ -1,0 +1,78 @@
+"""Containers of other libraries, with the real ones."""
+
+import pytest
+import torch
+from support import assert_same, run_script, send, send_counting
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def send_packed(batch, device, way, tensors):
+    if way == "start_copy":
+        return send(batch, device, way)
+    result, stats = send_counting(batch, device, way)
+    assert (stats.packed_tensors, stats.worker_batches) == (tensors, way == "worker")
+    return result
+
+
+def test_none_of_them_is_imported_by_us():
+    run_script("""
+        start_copy([object(), torch.ones(1)], "cpu").get()
+        names = {"transformers", "torch_geometric", "tensordict", "torchvision", "lightning"}
+        assert not names & set(sys.modules)
+    """)
+
+
+def test_hugging_face_batches_keep_their_encodings(device, way):
+    transformers = pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({"a": 0, "b": 1}, unk_token="a"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    ids = torch.tensor([[0, 1]])
+    encoding = transformers.BatchEncoding({"input_ids": ids}, words.encode("a b"))
+    feature = transformers.BatchFeature({"pixel_values": ids})
+    text, image = send_packed([encoding, feature], device, way, tensors=2)
+    assert (type(text), type(image)) == (type(encoding), type(feature))
+    assert_same([text.input_ids, image["pixel_values"]], [ids.to(device)] * 2)
+    assert text.word_ids() == [0, 1]
+    assert encoding["input_ids"] is ids
+
+
+@pytest.mark.parametrize("kind", ["Data", "HeteroData"])
+def test_a_batch_of_graphs_can_still_be_split(device, way, kind):
+    data = pytest.importorskip("torch_geometric.data")
+    edges = torch.tensor([[0, 1], [1, 0]])
+    graphs = [getattr(data, kind)() for _ in range(2)]
+    for index, graph in enumerate(graphs):
+        (graph if kind == "Data" else graph["v"]).x = torch.full((2 + index, 1), index)
+        (graph if kind == "Data" else graph["v", "to", "v"]).edge_index = edges
+    batch = data.Batch.from_data_list(graphs)
+    result = send_packed(batch, device, way, tensors=4)
+    assert type(result) is type(batch)
+    expected = batch.clone().to(device).to_data_list()
+    assert_same(*([graph.to_dict() for graph in split] for split in (result.to_data_list(), expected)))
+    assert batch.is_cuda is False
+    assert batch.num_nodes == 5
+
+
+@pytest.mark.parametrize("locked", [True, False])
+def test_a_tensordict_keeps_its_size_and_lock_and_is_on_the_target(device, way, locked):
+    tensordict = pytest.importorskip("tensordict")
+    x = torch.rand(2, 3)
+    entries = {"a": x, "inner": {"b": x}, "note": "text"}
+    batch = tensordict.TensorDict(entries, [2], names=["sample"], lock=locked)
+    result = send_packed(batch, device, way, tensors=2)
+    assert (result.batch_size, result.is_locked, result.names) == ((2,), locked, ["sample"])
+    assert result.device == result["inner"].device == device
+    assert_same([result["a"], result["inner", "b"], result["note"]], [*[x.to(device)] * 2, "text"])
+    assert batch.device is None
+
+
+def test_torchvision_tensors_keep_class_and_metadata(device, way):
+    tv = pytest.importorskip("torchvision.tv_tensors")
+    boxes = tv.BoundingBoxes(torch.rand(3, 4), format="XYWH", canvas_size=(5, 6))
+    batch = [boxes, tv.Image(torch.rand(3, 4, 4))]
+    results = send_packed(batch, device, way, tensors=2)
+    assert_same(results, [tensor.to(device) for tensor in batch])
+    assert vars(results[0]) == vars(boxes)
