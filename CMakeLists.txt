@@ -38,6 +38,9 @@ if(MTC_SANITIZE)
   add_link_options(-fsanitize=${MTC_SANITIZE})
 endif()
 
+include(CheckIPOSupported)
+check_ipo_supported(RESULT MTC_LTO)
+
 find_package(Threads REQUIRED)
 include(cmake/torch.cmake)
 include(cmake/tbb.cmake)
@@ -82,6 +85,8 @@ if(MTC_EXTENSION)
     src/python/tensor_object.cpp
     src/python/tree.cpp
     src/python/walker.cpp)
+  # The walk calls across files for every leaf.
+  set_target_properties(mtc_core _C PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${MTC_LTO})
   target_link_libraries(_C PRIVATE mtc_core ${torch_python_LIBRARY})
   # torch's libraries are loaded before ours, so the only path that we need is our own folder.
   set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN")

@@ -41,6 +41,13 @@ class Device {
   // Whether the CPU writes this memory itself, with no staging.
   virtual bool is_host() const = 0;
 
+  // While this lives, the calling thread's calls to this device skip their set-up.
+  class Visit {
+   public:
+    virtual ~Visit() = default;
+  };
+  virtual std::unique_ptr<Visit> visit() { return nullptr; }
+
   virtual c10::Stream stream(Lane lane) = 0;
   virtual c10::Stream current_stream() = 0;
   virtual bool is_capturing(c10::Stream stream) = 0;

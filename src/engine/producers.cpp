@@ -28,6 +28,7 @@ void Producers::capture(const DeviceStream& producer) {
 
 void Producers::capture_for_gpu_target(Request& request) {
   Device& gpu = *request.target.device;
+  const auto visit = gpu.visit();
   // An idle stream fills nothing, which saves asking the driver about every small leaf.
   const bool busy = !request.settled && !gpu.is_idle(request.target.stream);
   bool filling = false;

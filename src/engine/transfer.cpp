@@ -82,6 +82,7 @@ size_t Transfer::open() noexcept {
   opened_at_ = Clock::now();
   attempt([&] {
     const TraceRange range("mtc_loader::plan");
+    const auto visit = request_.target.device->visit();
     layout_ = Layout(request_.leaves, request_.options);
     results_ = Results(request_, layout_);
     sender_.begin(producers_, results_);

@@ -103,6 +103,17 @@ void gather_strided(const Loops& loops, const std::byte* data, int64_t begin, in
   }
 }
 
+// Small leaves lie scattered, where the hardware cannot guess them.
+constexpr int64_t kPrefetchBytes = 2 * kKiB;
+
+void prefetch(const Leaf& leaf) {
+  constexpr int64_t kCacheLine = 64;
+  const int64_t bytes = leaf.flat ? std::min(leaf.bytes, kPrefetchBytes) : 1;
+  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) {
+    __builtin_prefetch(leaf.data + offset);
+  }
+}
+
 void swap_bytes(const Leaf& leaf, std::byte* data, int64_t bytes) {
   const int64_t width = c10::isComplexType(leaf.dtype) ? leaf.element_size / 2 : leaf.element_size;
   for (int64_t at = 0; at < bytes; at += width) {
@@ -135,6 +146,7 @@ void fill_span(const LeafList& leaves, const Layout& layout, const Span& span, s
                Stores stores) {
   const int64_t end = span.offset + span.bytes;
   int64_t filled = span.offset;
+  uint32_t ahead = span.first_leaf;
   const auto zero_up_to = [&](int64_t offset) {
     if (offset > filled) {
       std::memset(into + (filled - span.offset), 0, offset - filled);
@@ -146,8 +158,9 @@ void fill_span(const LeafList& leaves, const Layout& layout, const Span& span, s
     if (place.offset >= end) {
       break;
     }
-    if (place.next_leaf != kNoLeaf) {
-      __builtin_prefetch(leaves[place.next_leaf].data);
+    for (; ahead != kNoLeaf && layout.place(ahead).offset < place.offset + kPrefetchBytes;
+         ahead = layout.place(ahead).next_leaf) {
+      prefetch(leaves[ahead]);
     }
     zero_up_to(place.offset);
     const Leaf& leaf = leaves[index];

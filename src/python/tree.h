@@ -25,7 +25,7 @@ class Tree {
  public:
   // The reference lasts until the next call.
   Node& add(py::handle key);
-  Node& last() { return nodes_.back(); }
+  Node& operator[](size_t node) { return nodes_[node]; }
   const std::vector<Node>& nodes() const { return nodes_; }
   void reserve(size_t nodes) { nodes_.reserve(nodes); }
 

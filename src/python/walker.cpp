@@ -22,7 +22,15 @@ bool is_builtin_scalar(PyObject* object) {
          type == &PyBool_Type || type == &PyBytes_Type || object == Py_None;
 }
 
-// Every visit adds its node first, so the last node is the one to blame for an error.
+template <typename T>
+void prefetch(const T* object) {
+  constexpr uintptr_t kCacheLine = 64;
+  const auto start = reinterpret_cast<uintptr_t>(object);
+  for (uintptr_t offset = 0; offset < sizeof(T); offset += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(start + offset));  // NOLINT(*-int-to-ptr)
+  }
+}
+
 class Walker {
  public:
   Walker(const Spec& spec, bool hand_off)
@@ -37,21 +45,23 @@ class Walker {
     walk_.sources.storages.reserve(kTypicalLeaves);
     try {
       visit(*this);
+      visit_pending();
     } catch (const std::exception&) {
-      raise_at(walk_.tree.path_to(std::max<size_t>(walk_.tree.nodes().size(), 1) - 1),
+      raise_at(walk_.tree.path_to(current_),
                std::current_exception());
     }
     return std::move(walk_);
   }
 
   void visit(PyObject* object, PyObject* key) {
-    Node& node = walk_.tree.add(key);
+    Node& node = add_node(key);
     const PyTypeObject* type = Py_TYPE(object);
     if (excludes_ && key != nullptr && spec_->exclude.contains(py::handle(key))) {
       node.kind = NodeKind::kExcluded;
       keep(object);
     } else if (type == tensor_type_) {
-      visit_tensor(object);
+      node.object = py::reinterpret_borrow<py::object>(object);
+      defer_tensor(object);
     } else if (is_builtin_scalar(object)) {
       node.object = py::reinterpret_borrow<py::object>(object);
     } else if (type == &PyDict_Type) {
@@ -60,7 +70,9 @@ class Walker {
       node.kind = type == &PyList_Type ? NodeKind::kList : NodeKind::kTuple;
       visit_items(object, py::reinterpret_borrow<py::object>(object), py::handle());
     } else {
-      visit_other(py::reinterpret_borrow<py::object>(object));
+      auto other = py::reinterpret_borrow<py::object>(object);
+      visit_pending();
+      visit_other(std::move(other));
     }
   }
 
@@ -74,7 +86,8 @@ class Walker {
         visit(object_at(outline.object), object_at(outline.key));
         continue;
       }
-      Node& node = walk_.tree.add(object_at(outline.key));
+      visit_pending();
+      Node& node = add_node(object_at(outline.key));
       node.kind = kind;
       node.children = outline.children;
       keep(object_at(outline.object));
@@ -87,8 +100,47 @@ class Walker {
   }
 
  private:
+  struct Pending {
+    size_t node;
+    const c10::TensorImpl* tensor;
+  };
+  static constexpr size_t kMaxPending = 64;
+
+  Node& add_node(PyObject* key) {
+    Node& node = walk_.tree.add(key);
+    current_ = walk_.tree.nodes().size() - 1;
+    return node;
+  }
+
+  // Reading a tensor is a chain of cache misses: object, TensorImpl, storage. Taking tensors in
+  // groups, link by link, lets the misses overlap.
+  void defer_tensor(PyObject* object) {
+    const c10::TensorImpl* tensor = tensor_of(object).unsafeGetTensorImpl();
+    prefetch(tensor);
+    pending_.push_back({.node = current_, .tensor = tensor});
+    if (pending_.size() == kMaxPending) {
+      visit_pending();
+    }
+  }
+
+  // Comes before any other leaf is added, which keeps the leaves in order.
+  void visit_pending() {
+    for (const Pending& pending : pending_) {
+      const auto* storage = pending.tensor->unsafe_storage().unsafeGetStorageImpl();
+      prefetch(storage);
+    }
+    const size_t resume = current_;
+    for (const Pending& pending : pending_) {
+      current_ = pending.node;
+      const py::object object = std::move(walk_.tree[current_].object);
+      visit_tensor(object.ptr());
+    }
+    current_ = resume;
+    pending_.clear();
+  }
+
   void keep(PyObject* object) {
-    walk_.tree.last().object = py::reinterpret_borrow<py::object>(object);
+    walk_.tree[current_].object = py::reinterpret_borrow<py::object>(object);
   }
 
   void enter(PyObject* container, Py_ssize_t children) {
@@ -101,7 +153,7 @@ class Walker {
       throw std::length_error("the batch is nested deeper than the limit of 1,000 levels");
     }
     parents_.push_back(container);
-    walk_.tree.last().children = static_cast<uint32_t>(std::min<size_t>(children, kMaxNodes));
+    walk_.tree[current_].children = static_cast<uint32_t>(std::min<size_t>(children, kMaxNodes));
   }
 
   // A leaf's `.to()` or another thread can change a container in the middle of its walk.
@@ -113,9 +165,13 @@ class Walker {
 
   // `items` is a list or a tuple. `keys` is null, or a tuple of the same length.
   void visit_items(PyObject* container, const py::object& items, py::handle keys) {
+    constexpr Py_ssize_t kLookAhead = 2;
     const Py_ssize_t count = Py_SIZE(items.ptr());
     enter(container, count);
     for (Py_ssize_t index = 0; index < count; ++index) {
+      if (index + kLookAhead < count) {
+        __builtin_prefetch(PySequence_Fast_GET_ITEM(items.ptr(), index + kLookAhead));
+      }
       visit(PySequence_Fast_GET_ITEM(items.ptr(), index),
             keys ? PyTuple_GET_ITEM(keys.ptr(), index) : nullptr);
       require_unchanged(Py_SIZE(items.ptr()) == count);
@@ -125,7 +181,7 @@ class Walker {
 
   void visit_dict(const py::object& dict) {
     const Py_ssize_t count = PyDict_GET_SIZE(dict.ptr());
-    walk_.tree.last().kind = NodeKind::kDict;
+    walk_.tree[current_].kind = NodeKind::kDict;
     enter(dict.ptr(), count);
     PyObject* key = nullptr;
     PyObject* value = nullptr;
@@ -224,8 +280,8 @@ class Walker {
     if (keys && py::len(keys) != children.size()) {
       throw std::invalid_argument("the container has not as many keys as children");
     }
-    walk_.tree.last().kind = NodeKind::kCustom;
-    walk_.tree.last().object = parts[2];
+    walk_.tree[current_].kind = NodeKind::kCustom;
+    walk_.tree[current_].object = parts[2];
     visit_items(container.ptr(), children, keys);
   }
 
@@ -250,7 +306,7 @@ class Walker {
       return;
     }
     py::object moved = call(hooks().move, py::handle(object), spec_->device, py::bool_(spec_->destination.always_copy), py::bool_(spec_->options.contiguous));
-    walk_.tree.last().object = moved;
+    walk_.tree[current_].object = moved;
     walk_.moved.push_back(std::move(moved));
     ++walk_.tally.own_to;
   }
@@ -258,7 +314,7 @@ class Walker {
   void add_leaf(const ArrayView& view, Route route, NodeKind kind, bool row_major) {
     const bool packed = route == Route::kPacked;
     walk_.leaves.add(view, packed, row_major);
-    walk_.tree.last().kind = kind;
+    walk_.tree[current_].kind = kind;
     ++(packed ? walk_.tally.packed : walk_.tally.large);
     walk_.tally.bytes += walk_.leaves[walk_.leaves.size() - 1].bytes;
   }
@@ -270,6 +326,9 @@ class Walker {
   py::object treatments_;
   py::object numpy_;
   c10::SmallVector<PyObject*, 16> parents_;
+  c10::SmallVector<Pending, kMaxPending> pending_;
+  // The node being visited, and the one to blame for an error.
+  size_t current_ = 0;
   Walk walk_;
 };
 

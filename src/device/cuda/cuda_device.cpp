@@ -39,6 +39,8 @@ class CudaDevice final : public Device {
   c10::Device id() const override { return {c10::kCUDA, index_}; }
   bool is_host() const override { return false; }
 
+  std::unique_ptr<Visit> visit() override { return std::make_unique<Scope>(index_); }
+
   c10::Stream stream(Lane lane) override {
     return lane == Lane::kFree ? free_lane_ : ordered_lane_;
   }
@@ -80,8 +82,8 @@ class CudaDevice final : public Device {
   }
 
   c10::Storage allocate(int64_t bytes, c10::Stream stream) override {
-    const c10::cuda::CUDAStreamGuard pool_of(stream);
-    const RelaxedCapture capture;
+    const Scope scope(index_);
+    const StreamScope pool_of(stream);
     return new_storage(bytes, c10::cuda::CUDACachingAllocator::get());
   }
 

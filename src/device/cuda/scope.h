@@ -3,8 +3,11 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <cuda_runtime_api.h>
 
+#include <optional>
 #include <stdexcept>
 #include <string>
+
+#include "device/device.h"
 
 namespace mtc::cuda {
 
@@ -43,14 +46,41 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-// Surrounds every CUDA call. The device comes first, so that no other one gets a context.
-class Scope {
+// Surrounds every CUDA call. One inside another for the same device does nothing.
+class Scope final : public Device::Visit {
  public:
-  explicit Scope(c10::DeviceIndex device) : device_(device) {}
+  explicit Scope(c10::DeviceIndex device) : outer_(innermost) {
+    if (device != outer_) {
+      device_.emplace(device);  // This comes first, so that no other device gets a context.
+      capture_.emplace();
+      innermost = device;
+    }
+  }
+  ~Scope() override { innermost = outer_; }
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
 
  private:
-  c10::cuda::CUDAGuard device_;
-  RelaxedCapture capture_;
+  static inline thread_local c10::DeviceIndex innermost = -1;
+
+  c10::DeviceIndex outer_;
+  std::optional<c10::cuda::CUDAGuard> device_;
+  std::optional<RelaxedCapture> capture_;
+};
+
+// Makes a stream of the current device the current one. CUDAStreamGuard asks the driver as well.
+class StreamScope {
+ public:
+  explicit StreamScope(c10::Stream stream)
+      : outer_(c10::cuda::getCurrentCUDAStream(stream.device_index())) {
+    c10::cuda::setCurrentCUDAStream(c10::cuda::CUDAStream(stream));
+  }
+  ~StreamScope() { c10::cuda::setCurrentCUDAStream(outer_); }
+  StreamScope(const StreamScope&) = delete;
+  StreamScope& operator=(const StreamScope&) = delete;
+
+ private:
+  c10::cuda::CUDAStream outer_;
 };
 
 }  // namespace mtc::cuda
