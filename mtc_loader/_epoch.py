@@ -1,7 +1,6 @@
 """One pass over a source, with its batches in flight."""
 
 import atexit
-import math
 import multiprocessing.util  # noqa: F401  Its exit handler ends workers, so it must follow ours.
 import os
 import weakref
@@ -29,7 +28,7 @@ class Epoch:
         depth: int,
         thread_state: ThreadState | None,
         stats: PrefetchStats,
-        count_limit: Callable[[], float] | None,
+        count_limit: Callable[[], float],
     ) -> None:
         """Without a `thread_state`, the consumer's own thread reads the source.
 
@@ -59,8 +58,7 @@ class Epoch:
         if self._process != os.getpid():
             raise RuntimeError("this iterator was made before a fork, and belongs to the parent")
         if self._limit is None:
-            more = self._count_limit() if self._count_limit else math.inf
-            self._limit = self._feed.pulled + more
+            self._limit = self._feed.pulled + self._count_limit()
             self.snapshot = self.snapshot or self._feed.snapshot()
         if self._head is None and not self.closed:
             self._head = self._fetch()

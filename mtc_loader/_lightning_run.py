@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -66,7 +67,11 @@ class Run:
         self._patch(trainer.strategy, "batch_to_device", self._batch_to_device)
         self._patch(trainer.precision_plugin, "convert_input", self._note_arrival)
 
-    def end(self) -> None:
+    def end(self) -> dict[int, Any]:
+        """Returns, by its id, the state of each training loader that has run ahead of it."""
+        combined = self._trainer.fit_loop._combined_loader
+        ours = [] if combined is None else filter(self._is_ours, combined.flattened)
+        pipelines = list(map(pipeline_of, ours))
         for owner, name, before in self._undo:
             if before is _ABSENT:
                 delattr(owner, name)
@@ -77,6 +82,11 @@ class Run:
         for combined in [*self._holders, *(loop._combined_loader for loop in self._loops())]:
             if combined is not None:
                 combined.flattened = [self._unwrapped(loader) for loader in combined.flattened]
+        return {
+            id(pipeline.source.iterable): snapshot.state
+            for pipeline in pipelines
+            if (snapshot := pipeline.snapshot) and snapshot.error is None
+        }
 
     def log_wait(self, every: int) -> None:
         trainer = self._trainer
@@ -160,8 +170,10 @@ class Run:
 
     def _note_arrival(self, original: Callable[[Any], Any], batch: Any) -> Any:
         """Every loop calls this on a batch that it has fetched, just before batch_to_device."""
-        self._arrived = original(batch)
-        return self._arrived
+        batch = original(batch)
+        if ".loops." in sys._getframe(1).f_globals.get("__name__", ""):
+            self._arrived = batch
+        return batch
 
     def _batch_to_device(
         self, original: Callable[..., Any], batch: Any, device: Any = None, dataloader_idx: int = 0

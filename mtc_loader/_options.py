@@ -1,7 +1,9 @@
 """Checks devices and copy options, and turns them into the extension's form."""
 
 import functools
+import gc
 import operator
+import os
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -106,6 +108,9 @@ def _gpu(index: int) -> torch.device:
     if index >= torch.cuda.device_count():
         raise ValueError(f"there is no cuda:{index}: {torch.cuda.device_count()} GPUs are visible")
     torch.cuda.init()
+    # Freeing an output records a CUDA event, which aborts a forked child. So a child, such as a
+    # DataLoader worker, must not collect the garbage that it inherits.
+    os.register_at_fork(after_in_child=gc.freeze)
     return torch.device("cuda", index)
 
 

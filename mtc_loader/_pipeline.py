@@ -8,7 +8,7 @@ import torch
 
 from ._epoch import PATIENCE, Epoch
 from ._extension import _C
-from ._feed import Feed
+from ._feed import Feed, Snapshot
 from ._options import CopyOptions, make_spec
 from ._reader import ThreadState
 from ._source import Source
@@ -41,10 +41,7 @@ class Batches(Iterator[Any]):
         return True
 
     def __del__(self) -> None:
-        if self._pipeline.source.continues:
-            self._epoch.pause()
-        else:
-            self._epoch.close()
+        self._pipeline.release(self._epoch)
 
 
 class Pipeline:
@@ -58,7 +55,8 @@ class Pipeline:
         self._epochs: list[Epoch] = []
 
     def begin(self) -> Iterator[Any]:
-        self._pause()
+        for epoch in self._epochs:
+            epoch.pause(None if self.source.shares_iterator else PATIENCE)
         self._epochs = [epoch for epoch in self._epochs if not epoch.closed]
         background = self.settings.background
         if background is None:
@@ -70,20 +68,28 @@ class Pipeline:
             epoch.renew_limit()
         else:
             feed = Feed(self.source, self.settings.device, self._spec)
-            epoch = Epoch(feed, self.settings.depth, state, self.totals, self.count_limit)
+            limit = self.count_limit or self.source.length
+            epoch = Epoch(feed, self.settings.depth, state, self.totals, limit)
             self._epochs.append(epoch)
         return Batches(epoch, self)
 
-    def _pause(self) -> None:
-        # Persistent workers have one iterator for all epochs, so its reader cannot be left in it.
-        patience = None if getattr(self.source.iterable, "persistent_workers", False) else PATIENCE
-        for epoch in self._epochs:
-            epoch.pause(patience)
+    def release(self, epoch: Epoch) -> None:
+        """The consumer has let go of the epoch's iterator."""
+        if self.source.continues:
+            epoch.pause()
+        else:
+            self._close(epoch)
 
     def close(self) -> None:
         for epoch in self._epochs:
-            epoch.close()
+            self._close(epoch)
         self.source.channel = None
+
+    def _close(self, epoch: Epoch) -> None:
+        if not epoch.closed and self.source.has_workers and self.source.iterable.persistent_workers:
+            # The loader may be iterated again without us, through the very same iterator.
+            epoch.pause(None)
+        epoch.close()
 
     def stats(self) -> PrefetchStats:
         stats = dataclasses.replace(self.totals, staging_bytes=_C.staging_bytes())
@@ -92,15 +98,19 @@ class Pipeline:
             stats.pinned_slot_bytes = channel.file.pinned_bytes()
         return stats
 
+    @property
+    def snapshot(self) -> Snapshot | None:
+        return self._epochs[-1].snapshot if self._epochs else None
+
     def source_state(self, *args: Any, **kwargs: Any) -> Any:
         """The source's `state_dict()`, as of the last batch that was delivered."""
-        if self._epochs and (snapshot := self._epochs[-1].snapshot):
+        if snapshot := self.snapshot:
             return snapshot.restore()
         with self.source.packing():  # StatefulDataLoader starts its workers in order to answer.
             return self.source.iterable.state_dict(*args, **kwargs)
 
-    def load_source_state(self, *args: Any, **kwargs: Any) -> Any:
-        """The source's `load_state_dict()`. Batches that were read ahead are dropped."""
+    def reposition(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Calls a method that moves the source. Batches that were read ahead are dropped."""
         for epoch in self._epochs:
             epoch.restart()
-        return self.source.iterable.load_state_dict(*args, **kwargs)
+        return getattr(self.source.iterable, method)(*args, **kwargs)

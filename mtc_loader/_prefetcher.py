@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from . import _frameworks
@@ -17,6 +18,7 @@ from ._pipeline import Pipeline, Settings
 from ._stats import PrefetchStats
 
 MAX_DEPTH = 1024
+_REPOSITIONING = ("load_state_dict", "reset", "seek")
 
 PrefetcherT = TypeVar("PrefetcherT", bound="Prefetcher")
 
@@ -101,7 +103,7 @@ class Prefetcher:
             # In the instance, since Lightning looks for them without calling __getattr__.
             for name, method in (
                 ("state_dict", pipeline.source_state),
-                ("load_state_dict", pipeline.load_source_state),
+                *((name, partial(pipeline.reposition, name)) for name in _REPOSITIONING),
             ):
                 if callable(getattr(source, name, None)) and not hasattr(type(self), name):
                     own[name] = method

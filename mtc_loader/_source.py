@@ -1,11 +1,13 @@
 """What a prefetcher knows about its source, and how it gets a DataLoader's workers to pack."""
 
 import contextlib
+import dis
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from ._channel import Channel, Selection, open_channel
 from ._hand_off import PackingCollate
@@ -16,11 +18,21 @@ _WORKER_ITERATORS = {
     ("torch", "_MultiProcessingDataLoaderIter"),
     ("torchdata", "_StatefulMultiProcessingDataLoaderIter"),
 }
+_IDLE_STEPS = ("RESUME", "NOP")
 
 
 def comes_from_workers(iterator: Iterator[Any]) -> bool:
     cls = type(iterator)
     return (cls.__module__.partition(".")[0], cls.__name__) in _WORKER_ITERATORS
+
+
+def _iter_only_returns_self(cls: Any) -> bool:
+    """Many an iterator of Python's making rewinds itself in `__iter__`."""
+    code = getattr(cls.__iter__, "__code__", None)
+    if code is None:
+        return True
+    steps = [step.opname for step in dis.get_instructions(code) if step.opname not in _IDLE_STEPS]
+    return len(steps) == 2 and steps[0].startswith("LOAD_FAST") and steps[1] == "RETURN_VALUE"
 
 
 class Source:
@@ -30,19 +42,21 @@ class Source:
         self.iterable: Any = iterable
         self.is_loader = isinstance(iterable, DataLoader)
         self.is_stateful = callable(getattr(iterable, "state_dict", None))
+        #: A new epoch takes up where the last one stopped, so what was read ahead is its due.
+        self.continues = isinstance(iterable, Iterator) and _iter_only_returns_self(type(iterable))
         self.channel: Channel | None = None
         self._options = options
         self._packs = pack_in_workers
 
     @property
-    def continues(self) -> bool:
-        """Whether a new epoch takes up where the last one stopped, so that read-ahead is its due."""
-        rewinds = hasattr(self.iterable, "reset") or hasattr(self.iterable, "seek")
-        return isinstance(self.iterable, Iterator) and not rewinds
-
-    @property
     def has_workers(self) -> bool:
         return self.is_loader and bool(self.iterable.num_workers > 0)
+
+    @property
+    def shares_iterator(self) -> bool:
+        """Whether its epochs have state in common, so that no reader may be left behind in it."""
+        persistent = self.has_workers and self.iterable.persistent_workers
+        return bool(persistent) or (not self.continues and (self.is_stateful or isinstance(self.iterable, Iterator)))
 
     @property
     def pins(self) -> bool:
@@ -51,6 +65,14 @@ class Source:
     @property
     def selection(self) -> Selection | None:
         return self.channel.selection if self.channel else None
+
+    def length(self) -> float:
+        """How far to read ahead. A sampler that is read past its end draws once more."""
+        sized = self.is_loader and not isinstance(self.iterable.dataset, IterableDataset)
+        try:
+            return len(self.iterable) if sized else math.inf
+        except (NotImplementedError, TypeError):
+            return math.inf
 
     @contextlib.contextmanager
     def packing(self) -> Iterator[None]:

@@ -68,13 +68,16 @@ class PrefetchCallback(Callback):
         make_spec(CPU, True, *options)  # A bad option fails here, not in the middle of a run.
         self._settings = Settings(CPU, checked_depth(depth), background, pack_in_workers, options)
         self._run: Run | None = None
+        self._states: dict[int, Any] = {}
         self._warned = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_run": None}
+        return vars(self) | {"_run": None, "_states": {}}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_run()
+        if stage == "fit":
+            self._states = {}
         if obstacle := Run.obstacle(trainer):
             if not self._warned and trainer.is_global_zero:
                 warnings.warn(f"PrefetchCallback stands aside, because {obstacle}.", stacklevel=2)
@@ -90,6 +93,17 @@ class PrefetchCallback(Callback):
         if self._run is not None:
             self._run.log_wait(every=1)
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """After a run, or after its error, Lightning asks the bare loaders, which are ahead."""
+        saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+        if "combined_loader" not in saved:
+            return
+        loaders = trainer.fit_loop._combined_loader.flattened
+        stateful = [x for x in loaders if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")]
+        for index, loader in enumerate(stateful):
+            if id(loader) in self._states:
+                saved["combined_loader"][index] = self._states[id(loader)]
+
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_run()
 
@@ -99,4 +113,4 @@ class PrefetchCallback(Callback):
     def _end_run(self) -> None:
         run, self._run = self._run, None
         if run is not None:
-            run.end()
+            self._states = run.end() or self._states

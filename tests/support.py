@@ -1,6 +1,7 @@
 """The oracle, and the tools that many tests share."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -127,3 +128,13 @@ def run_script(body, device="cpu", **options):
     head += "warnings.filterwarnings('ignore', 'This (DataLoader|process)')\n"
     head += "from mtc_loader import *\nfrom support import *\n"
     return run_python("-c", f"{head}device = '{device}'\n{textwrap.dedent(body)}", **options)
+
+
+def torchrun(ranks, *arguments, **environment):
+    """Runs the ranks on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return run_python("-m", "torch.distributed.run", *launch, *arguments, **loopback, **environment)

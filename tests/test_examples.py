@@ -1,0 +1,112 @@
+"""The examples, the commands and the manual's code all run."""
+
+import json
+import re
+
+import pytest
+import torch
+from support import MIB, ROOT, run_python, torchrun
+
+from mtc_loader import Prefetcher
+
+EXAMPLES = ROOT / "examples"
+PAGES = [page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```python" in page.read_text()]
+
+
+def test_the_detector_learns_the_same_with_and_without_the_prefetcher():
+    output = run_python(EXAMPLES / "train_detector.py", "--steps", 40).stdout
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
+    assert last < first / 3
+    assert "identical" in output
+
+
+@pytest.mark.parametrize(
+    ("example", "output"),
+    [
+        ("loss_time_metadata", "step 30"),
+        ("lightning_detector", "final loss"),
+        ("load_checkpoint", "weights equal: True"),
+        ("find_copies", "SplitHeads.forward"),
+    ],
+)
+def test_an_example_runs(example, output):
+    assert output in run_python(EXAMPLES / f"{example}.py").stdout
+
+
+def test_the_torchrun_example_runs():
+    ranks = min(2, torch.cuda.device_count() or 2)
+    assert torchrun(ranks, EXAMPLES / "torchrun_detector.py").stdout.count("epoch 1") == ranks
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.filterwarnings("ignore")
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    """A page's blocks run in order, beside the objects that it takes for the reader's own."""
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    names = readers_objects()
+    for block in blocks:
+        exec(block if torch.cuda.is_available() else block.replace('"cuda"', '"cpu"'), names)
+    assert any("mtc_loader" in block for block in blocks)
+
+
+def readers_objects():
+    dataset = [{"images": torch.rand(3), "targets": torch.ones(2)} for _ in range(8)]
+    model = torch.nn.Linear(3, 2).to("cuda" if torch.cuda.is_available() else "cpu")
+    torch.save(model.state_dict(), "model.pt")
+    loader = torch.utils.data.DataLoader(dataset, 2)
+    batch = next(iter(loader))
+    return {
+        "__name__": __name__,
+        "dataset": dataset,
+        "loader": loader,
+        "model": model,
+        "batch": batch,
+        "targets": batch["targets"],
+        "images": batch["images"].to(model.weight.device),
+        "criterion": torch.nn.functional.mse_loss,
+        "train_step": lambda batch: model(batch["images"]),
+    }
+
+
+def test_info_describes_the_build():
+    output = run_python("-m", "mtc_loader", "info").stdout
+    assert all(word in output for word in (torch.__version__, "CUDA", "oneTBB", "threads", "cpu"))
+
+
+def test_the_benchmark_writes_its_table_json_and_chart(tmp_path):
+    files = ["--json", tmp_path / "out.json", "--chart", tmp_path / "out.png"]
+    done = run_python("-m", "mtc_loader.bench", "--workload", "tokens", "--rounds", 1, *files)
+    (table,) = json.loads(files[1].read_text())["tables"]
+    assert {"mtc_loader", ".to()"} <= set(table["rows"]["tokens"])
+    assert "vs. fastest" in done.stdout
+    assert files[3].read_bytes().startswith(b"\x89PNG")
+
+
+def own_loader():
+    return torch.utils.data.DataLoader(torch.ones(40, 3), 2)
+
+
+def test_the_benchmark_times_the_users_loader():
+    done = run_python("-m", "mtc_loader.bench", "--loader", "test_examples:own_loader")
+    assert "20 batches" in done.stdout
+    assert "bottleneck" in done.stdout
+
+
+@pytest.mark.gpu
+def test_a_trace_shows_uploads_overlapping_kernels(tmp_path):
+    weight = torch.rand(8192, 8192, device="cuda")
+    prefetcher = Prefetcher([torch.rand(8 * MIB)] * 8, "cuda")
+    list(prefetcher)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for batch in prefetcher:
+            ((weight @ weight).sum() + batch.sum()).item()
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    kernels = [event for event in events if event.get("cat") == "kernel"]
+    uploads = [event for event in events if "HtoD" in event.get("name", "")]
+    assert any(
+        kernel["ts"] < upload["ts"] < kernel["ts"] + kernel["dur"]
+        for kernel in kernels
+        for upload in uploads
+    )

@@ -1,0 +1,242 @@
+"""With the callback, a Trainer sees the batches and losses that it sees without."""
+
+import contextlib
+import csv
+import importlib
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+from recorder import QUIET, recorder_class, shuffled
+from support import assert_same, readers
+
+from mtc_loader import Prefetcher, load
+
+pl = pytest.importorskip("lightning.pytorch")
+PrefetchCallback = importlib.import_module("mtc_loader.lightning").PrefetchCallback
+CombinedLoader = pl.utilities.CombinedLoader
+Recorder = recorder_class()
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Continuing:
+    """A stream that a new epoch does not rewind."""
+
+    def __init__(self):
+        self.position = 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield torch.tensor([self.position])
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def trainer_for(device, callbacks=(), package=pl, **options):
+    options = QUIET | {"max_epochs": 2} | options
+    return package.Trainer(accelerator=device.type, callbacks=list(callbacks), **options)
+
+
+def assert_no_difference(scenario):
+    """`scenario(callbacks)` returns what it saw."""
+    outcomes = []
+    for callbacks in ([], [PrefetchCallback(depth=3)]):
+        torch.manual_seed(0)
+        outcomes.append(scenario(callbacks))
+    assert outcomes[0]
+    assert outcomes[1] == outcomes[0]
+    assert readers() == []
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_every_stage_is_prefetched(device, package, workers):
+    class Model(recorder_class(package)):
+        def note(self, batch):
+            if any(isinstance(callback, PrefetchCallback) for callback in self.trainer.callbacks):
+                (loader, *_) = self.trainer._active_loop._combined_loader.flattened
+                assert loader.stats().batches > 0
+                assert loader.stats().worker_batches == loader.stats().batches * (workers > 0)
+            return super().note(batch)
+
+    def scenario(callbacks):
+        model = Model()
+        trainer = trainer_for(device, callbacks, importlib.import_module(package))
+        trainer.fit(model, shuffled(num_workers=workers), shuffled(8, num_workers=workers))
+        for run in (trainer.validate, trainer.test, trainer.predict):
+            run(model, [shuffled(4, num_workers=workers), shuffled(6, num_workers=workers)])
+        assert len({stage for stage, *_ in model.seen}) == 5
+        return model.seen
+
+    assert_no_difference(scenario)
+
+
+@pytest.mark.parametrize("mode", ["min_size", "max_size_cycle", "max_size"])
+@pytest.mark.parametrize("limit", [1.0, 4])
+def test_every_combined_loader_mode(device, mode, limit):
+    def scenario(callbacks):
+        model = Recorder()
+        loaders = {"long": shuffled(), "short": [shuffled(6)]}
+        train, validation = CombinedLoader(loaders, mode), CombinedLoader([shuffled(4), shuffled(8)], mode)
+        options = {"limit_train_batches": limit, "reload_dataloaders_every_n_epochs": 1}
+        trainer_for(device, callbacks, max_epochs=3, **options).fit(model, train, validation)
+        assert train.flattened[0] is loaders["long"]
+        return model.seen
+
+    assert_no_difference(scenario)
+
+
+def test_batch_limits_eat_nothing_of_a_continuing_stream(device):
+    def scenario(callbacks):
+        model, stream = Recorder(), Continuing()
+        limits = {"limit_train_batches": 3, "limit_val_batches": 2, "max_steps": 8}
+        trainer_for(device, callbacks, max_epochs=3, **limits).fit(model, stream, Continuing())
+        return model.seen, stream.position
+
+    assert_no_difference(scenario)
+
+
+def test_reloads_and_persistent_workers(device):
+    class Model(Recorder):
+        def train_dataloader(self):
+            return shuffled(4 + 2 * self.current_epoch, num_workers=1, persistent_workers=True)
+
+    def scenario(callbacks):
+        model = Model()
+        trainer_for(device, callbacks, max_epochs=5, reload_dataloaders_every_n_epochs=2).fit(model)
+        return model.seen
+
+    assert_no_difference(scenario)
+
+
+def test_a_prefetcher_passed_straight_to_fit_changes_nothing(device):
+    def scenario(callbacks):
+        model, loader = Recorder(), shuffled()
+        trainer_for(device).fit(model, Prefetcher(loader, device) if callbacks else loader)
+        return model.seen
+
+    assert_no_difference(scenario)
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_transfer_hooks_run_once_in_order_on_the_expected_device(device, before):
+    class After(Recorder):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            self.seen.append(["after", batch.device])
+            return batch + 1
+
+    class Both(After):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            self.seen.append(["before", batch.device])
+            return batch * 2
+
+    def scenario(callbacks):
+        model = Both() if before else After()
+        trainer_for(device, callbacks, precision="64-true").fit(model, shuffled(num_workers=1))
+        return model.seen
+
+    assert_no_difference(scenario)
+
+
+def test_a_moved_batch_is_not_walked_again_but_the_users_own_is(device):
+    moves = []
+
+    class Probe:
+        def to(self, device):
+            moves.append(self)
+            return self
+
+    class Model(Recorder):
+        def training_step(self, batch):
+            own = self.trainer.precision_plugin.convert_input(torch.ones(1))
+            return self.note([batch[0], self.trainer.strategy.batch_to_device(own)])
+
+    loader = torch.utils.data.DataLoader([(torch.ones(1), Probe())] * 3, None)
+    trainer_for(device, [PrefetchCallback()], max_epochs=1).fit(Model(), loader)
+    assert len(moves) == 3
+
+
+def test_it_stands_aside_for_an_overridden_transfer_and_warns_once(device):
+    class Model(Recorder):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            assert batch.is_cpu
+            return batch.to(device)
+
+    trainer = trainer_for(device, [PrefetchCallback()])
+    with pytest.warns(UserWarning, match="transfer_batch_to_device is overridden") as caught:
+        _ = [run(Model(), shuffled()) for run in (trainer.fit, trainer.test)]
+    assert sum("stands aside" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize("fail", [False, True])
+def test_everything_is_restored(device, fail):
+    class Model(Recorder):
+        def training_step(self, batch):
+            return self.note(batch) + 1 / (not fail)
+
+    trainer, loader = trainer_for(device, [PrefetchCallback()]), shuffled(num_workers=1)
+    with pytest.raises(ZeroDivisionError) if fail else contextlib.nullcontext():
+        trainer.fit(Model(), loader)
+    patched = {"process_dataloader", "batch_to_device", "convert_input"}
+    assert not patched & {*vars(trainer.strategy), *vars(trainer.precision_plugin)}
+    assert trainer.train_dataloader is loader
+    assert loader.collate_fn is torch.utils.data.default_collate
+    assert readers() == []
+
+
+def test_the_wait_is_logged(device, tmp_path):
+    logger = pl.loggers.CSVLogger(tmp_path)
+    trainer = trainer_for(device, [PrefetchCallback()], logger=logger, log_every_n_steps=5)
+    trainer.fit(Recorder(), shuffled())
+    with Path(logger.log_dir, "metrics.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["step"] for row in rows] == ["5", "10", "12"]
+    assert all(float(row["prefetch/wait_ms"]) > 0 for row in rows)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("steps", [1, 3, 6])
+def test_a_checkpoint_resumes_exactly_with_and_without_us(device, tmp_path, workers, steps):
+    cls = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    outcomes = []
+    for index, (saves, loads) in enumerate(itertools.product([0, 1], repeat=2)):
+        torch.manual_seed(0)
+        folder = tmp_path / str(index)
+        saver = pl.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+        callbacks = [saver, PrefetchCallback()][: 1 + saves]
+        trainer = trainer_for(device, callbacks, max_epochs=1, enable_checkpointing=True)
+        trainer.fit(Recorder(), shuffled(cls=cls, num_workers=workers))
+        model, path = Recorder(), folder / f"step={steps}.ckpt"
+        trainer = trainer_for(device, [PrefetchCallback()][:loads])
+        trainer.fit(model, shuffled(cls=cls, num_workers=workers), ckpt_path=path)
+        outcomes.append(model.seen)
+    assert outcomes[0]
+    assert outcomes == [outcomes[0]] * 4
+    assert_same(load(path, device), torch.load(path, device))
+
+
+def test_a_checkpoint_after_an_error_is_not_ahead(device, tmp_path):
+    class Model(Recorder):
+        def training_step(self, batch):
+            return self.note(batch) + 1 / (self.global_step != 3)
+
+    def scenario(callbacks):
+        saver = pl.callbacks.OnExceptionCheckpoint(tmp_path / str(len(callbacks)))
+        with pytest.raises(ZeroDivisionError):
+            trainer_for(device, [saver, *callbacks]).fit(Model(), Continuing())
+        return torch.load(saver.ckpt_path)["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+
+    assert_no_difference(scenario)
+
+
+@pytest.mark.parametrize("arguments", [{"depth": 0}, {"max_packed_chunk_bytes": 0}])
+def test_a_bad_option_fails_at_the_call(arguments):
+    with pytest.raises(ValueError, match=next(iter(arguments))):
+        PrefetchCallback(**arguments)

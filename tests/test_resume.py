@@ -1,0 +1,108 @@
+"""A prefetcher's state is its source's own, as of the last batch delivered."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from mtc_loader import Prefetcher
+
+stateful = pytest.importorskip("torchdata.stateful_dataloader")
+nodes = pytest.importorskip("torchdata.nodes")
+
+LENGTH = 6
+
+
+def stateful_loader(workers):
+    generator = torch.Generator().manual_seed(1)
+    return stateful.StatefulDataLoader(
+        range(LENGTH), shuffle=True, generator=generator, num_workers=workers
+    )
+
+
+def node():
+    return nodes.Mapper(nodes.IterableWrapper(range(LENGTH)), torch.tensor)
+
+
+SOURCES = {
+    "no workers": lambda: stateful_loader(0),
+    "workers": lambda: stateful_loader(2),
+    "nodes": lambda: nodes.Loader(node()),
+}
+
+
+def numbers(batches):
+    return [batch.item() for batch in batches]
+
+
+def interrupted_run(make_source, stop, first, second):
+    """The batches before a checkpoint, and those of the pass that follows it in a new loader."""
+    loader = first(make_source())
+    batches = iter(loader) if stop is not None else ()
+    before = numbers(itertools.islice(batches, stop))
+    state = loader.state_dict()
+    resumed = second(make_source())
+    resumed.load_state_dict(state)
+    return before, numbers(resumed)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("stop", [None, 0, 3, LENGTH - 1, LENGTH, LENGTH + 1])
+def test_a_checkpoint_resumes_as_the_plain_one_with_and_without_us(device, source, stop):
+    def plain(loader):
+        return loader
+
+    def wrapped(loader):
+        return Prefetcher(loader, device, depth=3)
+
+    expected = interrupted_run(SOURCES[source], stop, plain, plain)
+    for first, second in ((wrapped, plain), (plain, wrapped), (wrapped, wrapped)):
+        assert interrupted_run(SOURCES[source], stop, first, second) == expected
+
+
+def test_a_bare_node_continues_rewinds_and_loads_as_it_does_alone():
+    def history(source):
+        seen = [numbers(itertools.islice(source, 2)), numbers(itertools.islice(source, 1))]
+        seen.append(state := source.state_dict())
+        source.reset()
+        seen += [source.state_dict(), numbers(itertools.islice(source, 1))]
+        source.reset(state)
+        return [*seen, numbers(source)]
+
+    assert history(Prefetcher(node(), "cpu")) == history(node())
+
+
+def test_an_iterator_that_rewinds_in_iter_is_rewound():
+    class Rewinding:
+        def __iter__(self):
+            self.items = iter(torch.arange(4))
+            return self
+
+        def __next__(self):
+            return next(self.items)
+
+    prefetcher = Prefetcher(Rewinding(), "cpu")
+    assert [numbers(itertools.islice(prefetcher, n)) for n in (2, 4)] == [[0, 1], [0, 1, 2, 3]]
+
+
+def test_taking_exactly_len_batches_leaves_the_next_shuffle_alone():
+    def two_epochs(wrap):
+        loader = wrap(DataLoader(range(5), shuffle=True, generator=torch.Generator()))
+        return [numbers(itertools.islice(loader, 5)) for _ in range(2)]
+
+    assert two_epochs(lambda loader: Prefetcher(loader, "cpu")) == two_epochs(lambda x: x)
+
+
+def test_a_state_that_cannot_be_had_fails_only_when_it_is_asked_for():
+    class Secretive(list):
+        def state_dict(self):
+            raise NotImplementedError("no state")
+
+    prefetcher = Prefetcher(Secretive([torch.ones(1)] * 3), "cpu")
+    assert not hasattr(prefetcher, "load_state_dict")
+    batches = iter(prefetcher)
+    next(batches)
+    with pytest.raises(NotImplementedError, match="no state"):
+        prefetcher.state_dict()
+    assert len(list(batches)) == 2
