@@ -34,7 +34,8 @@ if(MTC_WERROR)
   add_compile_options(-Werror)
 endif()
 if(MTC_SANITIZE)
-  add_compile_options(-fsanitize=${MTC_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -DNDEBUG")
+  add_compile_options(-fsanitize=${MTC_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${MTC_SANITIZE})
 endif()
 
@@ -67,6 +68,7 @@ add_library(mtc_core OBJECT
   src/engine/results.cpp
   src/engine/sender.cpp
   src/engine/settings.cpp
+  src/engine/tensor_maker.cpp
   src/engine/transfer.cpp)
 target_include_directories(mtc_core PUBLIC src)
 target_link_libraries(mtc_core PUBLIC mtc_torch mtc_tbb_headers Threads::Threads ${CMAKE_DL_LIBS})

@@ -23,7 +23,9 @@ class _RandomBatches(Dataset[Any]):
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._noise = torch.from_numpy(np.random.default_rng(seed).integers(256, size=8 * _MIB, dtype="u1"))
+        self._noise = torch.from_numpy(
+            np.random.default_rng(seed).integers(256, size=8 * _MIB, dtype="u1")
+        )
 
     def __len__(self) -> int:
         return 1 << 24

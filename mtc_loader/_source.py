@@ -56,7 +56,9 @@ class Source:
     def shares_iterator(self) -> bool:
         """Whether its epochs have state in common, so that no reader may be left behind in it."""
         persistent = self.has_workers and self.iterable.persistent_workers
-        return bool(persistent) or (not self.continues and (self.is_stateful or isinstance(self.iterable, Iterator)))
+        return bool(persistent) or (
+            not self.continues and (self.is_stateful or isinstance(self.iterable, Iterator))
+        )
 
     @property
     def pins(self) -> bool:

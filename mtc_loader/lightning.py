@@ -99,7 +99,9 @@ class PrefetchCallback(Callback):
         if "combined_loader" not in saved:
             return
         loaders = trainer.fit_loop._combined_loader.flattened
-        stateful = [x for x in loaders if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")]
+        stateful = [
+            x for x in loaders if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")
+        ]
         for index, loader in enumerate(stateful):
             if id(loader) in self._states:
                 saved["combined_loader"][index] = self._states[id(loader)]

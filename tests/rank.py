@@ -13,12 +13,14 @@ from recorder import QUIET, recorder_class, shuffled
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
-from mtc_loader import Prefetcher, _C
+from mtc_loader import _C, Prefetcher
 from mtc_loader.lightning import PrefetchCallback
 
 KIND = sys.argv[1]
 RANKS = int(os.environ["WORLD_SIZE"])
-DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if KIND == "cuda" else torch.device("cpu")
+DEVICE = (
+    torch.device("cuda", int(os.environ["LOCAL_RANK"])) if KIND == "cuda" else torch.device("cpu")
+)
 
 
 def unwrapped(loader):

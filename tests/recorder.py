@@ -26,7 +26,9 @@ def recorder_class(package="lightning.pytorch"):
             leaves = [leaf for leaf in tree_leaves(batch) if leaf is not None]
             assert all(leaf.device == self.device for leaf in leaves)
             loss = sum((self.weight * leaf.float() / 10 - 1).square().mean() for leaf in leaves)
-            self.seen.append([self.trainer.state.stage.value, [x.tolist() for x in leaves], loss.item()])
+            self.seen.append(
+                [self.trainer.state.stage.value, [x.tolist() for x in leaves], loss.item()]
+            )
             return loss
 
         def training_step(self, batch):

@@ -92,7 +92,13 @@ def test_it_compiles_without_a_graph_break(device, wrap):
         def forward(self, value, scale):
             if isinstance(value, dict):
                 value = value["k"][0]
-            x = value.x if isinstance(value, Inputs) else value.left if isinstance(value, Pair) else value
+            x = (
+                value.x
+                if isinstance(value, Inputs)
+                else value.left
+                if isinstance(value, Pair)
+                else value
+            )
             return x.view(-1) * scale
 
     torch.compiler.reset()

@@ -10,7 +10,11 @@ from support import MIB, ROOT, run_python, torchrun
 from mtc_loader import Prefetcher
 
 EXAMPLES = ROOT / "examples"
-PAGES = [page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```python" in page.read_text()]
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    if "```python" in page.read_text()
+]
 
 
 def test_the_detector_learns_the_same_with_and_without_the_prefetcher():

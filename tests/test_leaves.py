@@ -9,7 +9,17 @@ from mtc_loader import start_copy
 
 DTYPES = [
     getattr(torch, name)
-    for name in "bool uint8 int16 uint16 uint64 float16 bfloat16 float8_e4m3fn float64".split()
+    for name in [
+        "bool",
+        "uint8",
+        "int16",
+        "uint16",
+        "uint64",
+        "float16",
+        "bfloat16",
+        "float8_e4m3fn",
+        "float64",
+    ]
 ] + [torch.complex64, torch.complex128]
 
 
@@ -78,7 +88,9 @@ def test_special_tensors_take_their_own_to(device, way):
         assert result.device == device
         if result.is_nested:
             result = result[0]
-        assert torch.equal(result.dequantize().cpu() if result.is_quantized else result.cpu().to_dense(), dense)
+        assert torch.equal(
+            result.dequantize().cpu() if result.is_quantized else result.cpu().to_dense(), dense
+        )
 
 
 @pytest.mark.parametrize("size", [3, MIB])

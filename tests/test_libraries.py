@@ -51,7 +51,9 @@ def test_a_batch_of_graphs_can_still_be_split(device, way, kind):
     result = send_packed(batch, device, way, tensors=4)
     assert type(result) is type(batch)
     expected = batch.clone().to(device).to_data_list()
-    assert_same(*([graph.to_dict() for graph in split] for split in (result.to_data_list(), expected)))
+    assert_same(
+        *([graph.to_dict() for graph in split] for split in (result.to_data_list(), expected))
+    )
     assert batch.is_cuda is False
     assert batch.num_nodes == 5
 

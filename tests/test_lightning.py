@@ -84,7 +84,10 @@ def test_every_combined_loader_mode(device, mode, limit):
     def scenario(callbacks):
         model = Recorder()
         loaders = {"long": shuffled(), "short": [shuffled(6)]}
-        train, validation = CombinedLoader(loaders, mode), CombinedLoader([shuffled(4), shuffled(8)], mode)
+        train, validation = (
+            CombinedLoader(loaders, mode),
+            CombinedLoader([shuffled(4), shuffled(8)], mode),
+        )
         options = {"limit_train_batches": limit, "reload_dataloaders_every_n_epochs": 1}
         trainer_for(device, callbacks, max_epochs=3, **options).fit(model, train, validation)
         assert train.flattened[0] is loaders["long"]
@@ -214,7 +217,7 @@ def test_a_checkpoint_resumes_exactly_with_and_without_us(device, tmp_path, work
         trainer = trainer_for(device, callbacks, max_epochs=1, enable_checkpointing=True)
         trainer.fit(Recorder(), shuffled(cls=cls, num_workers=workers))
         model, path = Recorder(), folder / f"step={steps}.ckpt"
-        trainer = trainer_for(device, [PrefetchCallback()][:loads])
+        trainer = trainer_for(device, [PrefetchCallback()][:loads], max_epochs=3)
         trainer.fit(model, shuffled(cls=cls, num_workers=workers), ckpt_path=path)
         outcomes.append(model.seen)
     assert outcomes[0]
@@ -229,8 +232,9 @@ def test_a_checkpoint_after_an_error_is_not_ahead(device, tmp_path):
 
     def scenario(callbacks):
         saver = pl.callbacks.OnExceptionCheckpoint(tmp_path / str(len(callbacks)))
+        options = {"enable_checkpointing": True, "default_root_dir": tmp_path}
         with pytest.raises(ZeroDivisionError):
-            trainer_for(device, [saver, *callbacks]).fit(Model(), Continuing())
+            trainer_for(device, [saver, *callbacks], **options).fit(Model(), Continuing())
         return torch.load(saver.ckpt_path)["loops"]["fit_loop"]["state_dict"]["combined_loader"]
 
     assert_no_difference(scenario)

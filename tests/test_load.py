@@ -35,7 +35,9 @@ def _fast_route_only(monkeypatch):
 
 
 def training_state():
-    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 8))
+    model = torch.nn.Sequential(
+        torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 8)
+    )
     model[2].weight = model[0].weight
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.rand(4, 8)).sum().backward()
@@ -46,7 +48,12 @@ def training_state():
         "optimizer": optimizer.state_dict(),
         "views": [big, big.t(), big[3:, ::2], big[5, 5]],
         "parameter": model[0].bias,
-        "odd": [torch.ones(0), torch.ones(0).long(), torch.ones(3).to(torch.uint16), big.bfloat16()],
+        "odd": [
+            torch.ones(0),
+            torch.ones(0).long(),
+            torch.ones(3).to(torch.uint16),
+            big.bfloat16(),
+        ],
     }
 
 
@@ -94,7 +101,9 @@ def test_weights_only_is_the_default(path):
 
 @pytest.mark.parametrize("form", ["legacy", "compressed", "file object", "changed API", "repacked"])
 def test_other_forms_give_the_same_result(device, path, form, monkeypatch):
-    torch.save(training_state(), path, _use_new_zipfile_serialization=form != "legacy")
+    state = training_state()
+    del state["odd"][2]  # torch.load cannot read the newer dtypes from the legacy format.
+    torch.save(state, path, _use_new_zipfile_serialization=form != "legacy")
     expected = torch.load(path, map_location=device)
     if form in ("compressed", "repacked"):
         rewrite(path, compression=zipfile.ZIP_DEFLATED * (form == "compressed"))

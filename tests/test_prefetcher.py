@@ -215,7 +215,9 @@ def test_a_bad_argument_fails_at_the_call(arguments, cause):
 
 
 def test_stats_count_what_was_delivered(device):
-    prefetcher = Prefetcher([[torch.ones(4), torch.ones(MIB), torch.eye(2).to_sparse()]] * 3, device)
+    prefetcher = Prefetcher(
+        [[torch.ones(4), torch.ones(MIB), torch.eye(2).to_sparse()]] * 3, device
+    )
     assert "No batch" in str(prefetcher.stats())
     list(prefetcher)
     stats = prefetcher.stats()

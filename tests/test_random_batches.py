@@ -22,7 +22,9 @@ def tensors(draw, home="cpu"):
     count = int(np.prod(shape)) * dtype.itemsize
     noise = torch.randint(256, (count + 16,), dtype=torch.uint8, generator=generator)
     tensor = noise.to(home).view(dtype)[1:][: count // dtype.itemsize].view(shape)
-    tensor = tensor[tuple(slice(draw(st.integers(0, 1)), None, draw(st.integers(1, 2))) for _ in shape)]
+    tensor = tensor[
+        tuple(slice(draw(st.integers(0, 1)), None, draw(st.integers(1, 2))) for _ in shape)
+    ]
     if draw(st.integers(0, 5)) == 0:
         tensor = tensor.expand(2, *tensor.shape)
     return tensor.permute(draw(st.permutations(range(tensor.dim()))))

@@ -7,7 +7,7 @@ import torch
 from support import MIB, assert_same, eventually, run_script, stall, worker_loader
 from torch.utils.data import DataLoader
 
-from mtc_loader import Prefetcher, _C, start_copy
+from mtc_loader import _C, Prefetcher, start_copy
 
 pytestmark = pytest.mark.gpu
 sizes = pytest.mark.parametrize("size", [64, MIB])

@@ -3,7 +3,6 @@
 import io
 import os
 import pickle
-import struct
 from typing import IO, Any
 
 import torch
@@ -56,12 +55,7 @@ def _load(source: Input, device: torch.device, weights_only: bool) -> Any:
         raise ValueError(f"cannot load {source.name}: {error}") from error.__cause__
     except (pickle.UnpicklingError, torch.OutOfMemoryError) as error:
         raise type(error)(f"cannot load {source.name}: {error}") from error
-    except (
-        AssertionError,
-        EOFError,
-        LookupError,
-        RuntimeError,
-        struct.error,
-        UnicodeError,
-    ) as error:
+    except (MemoryError, OSError, ImportError):
+        raise
+    except Exception as error:  # An unpickler fails in every way on bytes that are wrong.
         raise ValueError(f"cannot load {source.name}: {type(error).__name__}: {error}") from error

@@ -1,8 +1,6 @@
 """Finds the tensors in an argument that need a copy, and makes it."""
 
-import copy
 import dataclasses
-from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -98,27 +96,32 @@ def _open(value: Any) -> Any:
 
 def fix_while_compiling(value: Any, wanted: torch.memory_format) -> Any:
     """The same in code that Dynamo traces without a break. The compiler places the copies."""
+    return _traced(value, wanted)[0]
+
+
+def _traced(value: Any, wanted: torch.memory_format) -> tuple[Any, bool]:
+    """Also says whether it changed anything, as Dynamo cannot compare containers with `is`."""
     if isinstance(value, torch.Tensor):
         chosen = format_to_copy_to(value, wanted)
-        return value if chosen is None else value.contiguous(memory_format=chosen)
+        return (value, False) if chosen is None else (value.contiguous(memory_format=chosen), True)
     if isinstance(value, torch.nn.Module):
-        return value
-    if isinstance(value, (dict, OrderedDict)) and type(value) in (dict, OrderedDict):
-        fixed = {key: fix_while_compiling(item, wanted) for key, item in value.items()}
-        return value if all(fixed[key] is value[key] for key in fixed) else type(value)(fixed)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        clone = value
-        for field in dataclasses.fields(value):
-            old = getattr(value, field.name)
-            new = fix_while_compiling(old, wanted)
-            if new is not old:
-                clone = copy.copy(value) if clone is value else clone
-                object.__setattr__(clone, field.name, new)
-        return clone
-    children, spec = pytree.tree_flatten(value, is_leaf=lambda node: node is not value)
-    if spec.is_leaf():
-        return value
-    fixed_children = [fix_while_compiling(child, wanted) for child in children]
-    if all(new is old for new, old in zip(fixed_children, children, strict=True)):
-        return value
-    return pytree.tree_unflatten(fixed_children, spec)
+        return value, False
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, (type, dict))
+    if is_record:
+        names = [field.name for field in dataclasses.fields(value)]
+        children = [getattr(value, name) for name in names]
+    elif type(value) in pytree.SUPPORTED_NODES or pytree.is_namedtuple_instance(value):
+        node = pytree.SUPPORTED_NODES[pytree._get_node_type(value)]
+        children, context = node.flatten_fn(value)
+    else:
+        return value, False
+    results = [_traced(child, wanted) for child in children]
+    if not any(changed for _, changed in results):
+        return value, False
+    fixed = [child for child, _ in results]
+    if not is_record:
+        return node.unflatten_fn(fixed, context), True
+    clone = object.__new__(type(value))
+    for name, child in zip(names, fixed, strict=True):
+        object.__setattr__(clone, name, child)
+    return clone, True

@@ -59,7 +59,9 @@ def hand_off(bench: Bench) -> Iterator[Table]:
         first, steady = _run(bench, prefetcher, loader)
         pinned = prefetcher.stats().pinned_slot_bytes / MIB
         prefetcher.close()
-        stock_first, stock = _run(bench, map(rivals.non_blocking(bench.device), _lazy(loader)), loader)
+        stock_first, stock = _run(
+            bench, map(rivals.non_blocking(bench.device), _lazy(loader)), loader
+        )
         pace.rows[name] = {OURS: steady, STOCK: stock}
         start.rows[name] = {
             "first batch, ms": first,
@@ -82,7 +84,9 @@ def _run(bench: Bench, batches: Iterable[Any], loader: DataLoader[Any]) -> tuple
     bench.synchronize()
     start_up = 1000 * (perf_counter() - began)
     items = [loader.dataset[index] for index in range(loader.batch_size or 1)]
-    rivals.require_equal(first, loader.collate_fn(items if loader.batch_size else items[0]), bench.device)
+    rivals.require_equal(
+        first, loader.collate_fn(items if loader.batch_size else items[0]), bench.device
+    )
     # Long enough to use up the batches that were queued meanwhile.
     warm_up = 4 * loader.num_workers
     return start_up, bench.pace(iterator, as_is, warm_up, seconds=0.4 * bench.rounds)

@@ -38,7 +38,11 @@ std::shared_ptr<Transfer> Engine::start(Request request, bool background) {
       return transfer;
     }
     if (const std::shared_ptr<Flow> threads = flow()) {
-      threads->run(transfer);
+      if (transfer->opens_cheaply()) {
+        threads->help(transfer, transfer->open());
+      } else {
+        threads->run(transfer);
+      }
       return transfer;
     }
   }

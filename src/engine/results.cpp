@@ -1,23 +1,11 @@
 #include "engine/results.h"
 
-#include <c10/core/InferenceMode.h>
-
 #include <bit>
 #include <stdexcept>
 
+#include "engine/tensor_maker.h"
+
 namespace mtc {
-
-namespace {
-
-// The keys that PyTorch gives a new tensor in the request's mode.
-c10::DispatchKeySet dispatch_keys(const Request& request) {
-  const c10::InferenceMode mode(request.inference_mode);
-  const c10::Device device = request.target.device->id();
-  const c10::DispatchKeySet backend(device.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
-  return c10::TensorImpl(backend, caffe2::TypeMeta::Make<float>(), device).key_set();
-}
-
-}  // namespace
 
 Device& home_of(const Request& request, const Leaf& leaf) {
   for (const DeviceStream& gpu : request.gpus) {
@@ -87,20 +75,15 @@ std::vector<c10::Storage> Results::take_carriers(const Layout& layout) {
   return carriers;
 }
 
-// Goes around the dispatcher, which would cost twenty times as much and make the outputs share one
-// version counter. The constructor tagged VIEW differs only in taking the keys as they are.
 void Results::make_tensors(const Request& request, const Layout& layout, size_t begin, size_t end) {
-  const c10::DispatchKeySet keys = dispatch_keys(request);
+  TensorMaker maker(request.target.device->id(), request.inference_mode, end - begin);
   for (size_t index = begin; index < end; ++index) {
     const Leaf& leaf = request.leaves[index];
     const Place& place = layout.place(index);
     const bool alone = leaf.packed && scatters();
-    at::TensorBase tensor = at::detail::make_tensor_base<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(alone ? scattered_[index] : buffers_[place.buffer]), keys,
-        caffe2::TypeMeta::fromScalarType(leaf.dtype));
-    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(
-        request.leaves.sizes(leaf), request.leaves.output_strides(leaf),
-        alone ? 0 : place.offset >> std::countr_zero(leaf.element_size));
-    tensors_[index] = std::move(tensor);
+    tensors_[index] = maker.make(alone ? scattered_[index] : buffers_[place.buffer], leaf.dtype,
+                                 request.leaves.sizes(leaf), request.leaves.output_strides(leaf),
+                                 alone ? 0 : place.offset >> std::countr_zero(leaf.element_size));
   }
 }
 

@@ -8,7 +8,7 @@ namespace mtc {
 namespace {
 
 // A lone thread sends this much at a time, so that the bus works while it stages the rest.
-constexpr int64_t kEagerSpanBytes = 128 * kKiB;
+constexpr int64_t kEagerSpanBytes = 192 * kKiB;
 
 }  // namespace
 
@@ -17,7 +17,7 @@ Sender::Sender(const Request& request, const Layout& layout, StagingPool& pool, 
       layout_(&layout),
       pool_(&pool),
       target_(request.target.device),
-      stores_(cheap ? Stores::kCached : Stores::kStreaming),
+      stores_(cheap && target_->is_host() ? Stores::kCached : Stores::kStreaming),
       slices_(kSliceBytes, cheap ? kEagerSpanBytes : kSliceBytes) {}
 
 void Sender::begin(const Producers& producers, Results& results) {
@@ -44,9 +44,6 @@ void Sender::begin(const Producers& producers, Results& results) {
   }
   if (slices() > 0 && !target_->is_host()) {
     use(*target_, Lane::kFree, producers);
-    if (request_->options.pinned_staging) {
-      pool_->reserve(*target_, slices());
-    }
   }
 }
 
@@ -164,6 +161,7 @@ void Sender::send(size_t slice) {
     target_->drain(stream);
     return;
   }
+  pool_->reserve(*target_, slices());
   StagingPool::Block block = pool_->acquire();
   EventPtr sent = send_from(block.data());
   if (slices() == 1) {

@@ -18,7 +18,7 @@ namespace mtc {
 namespace {
 
 // More threads than this add no memory bandwidth that the bus could use.
-constexpr int kMostUsefulThreads = 16;
+constexpr int kMostUsefulThreads = 12;
 constexpr int kDefaultStagingMiB = 256;
 
 std::string_view variable(const char* name) {
@@ -59,7 +59,9 @@ int share_of_cpus() {
   // A rank that is bound to fewer CPUs than its launcher has been given its share already.
   const int launcher = allowed_cpus(getppid());
   const int shared = allowed_cpus(0) < launcher ? launcher : usable;
-  return std::clamp(std::min(usable, shared / ranks), 1, kMostUsefulThreads);
+  const int share = std::min(usable, shared / ranks);
+  // Past four, half of them: idle workers spin, and slow a caller on the other half of their core.
+  return std::clamp(std::max(share / 2, std::min(share, 4)), 1, kMostUsefulThreads);
 }
 
 }  // namespace

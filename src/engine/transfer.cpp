@@ -11,21 +11,28 @@ namespace {
 
 constexpr size_t kTensorsPerStep = 1024;
 
-bool is_cheap(const Request& request) {
-  constexpr size_t kMaxSeparateCopies = 32;
-  if (request.leaves.size() > kTensorsPerStep) {
-    return false;
-  }
+// The bytes that the CPU copies, or has to find fresh memory for.
+int64_t handled_bytes(const Request& request) {
   const bool uploads = !request.target.device->is_host();
-  int64_t handled_bytes = 0;
-  size_t separate_copies = 0;
+  int64_t bytes = 0;
   for (const Leaf& leaf : request.leaves) {
     const bool in_place =
         uploads && leaf.flat && leaf.origin != Origin::kHost && leaf.origin != Origin::kFile;
-    handled_bytes += in_place ? 0 : leaf.bytes;
-    separate_copies += leaf.packed ? 0 : 1;
+    bytes += in_place ? 0 : leaf.bytes;
   }
-  return handled_bytes <= kSliceBytes && separate_copies <= kMaxSeparateCopies;
+  return bytes;
+}
+
+bool is_cheap_to_open(const Request& request) {
+  constexpr int64_t kMaxSeparateBuffers = 64;
+  const auto separate = [](const Leaf& leaf) { return !leaf.packed; };
+  if (request.leaves.size() > kTensorsPerStep ||
+      std::ranges::count_if(request.leaves, separate) > kMaxSeparateBuffers) {
+    return false;
+  }
+  // Pinning results takes long, and so does a direct copy from or to pageable memory.
+  const bool quick = !request.target.device->is_host() && request.options.pinned_staging;
+  return quick || handled_bytes(request) <= kSliceBytes;
 }
 
 }  // namespace
@@ -33,10 +40,11 @@ bool is_cheap(const Request& request) {
 Transfer::Transfer(Request request, StagingPool& pool)
     : request_(std::move(request)),
       producers_(request_),
-      cheap_(!producers_.gates_host() && is_cheap(request_)),
+      opens_cheaply_(!producers_.gates_host() && is_cheap_to_open(request_)),
+      cheap_(opens_cheaply_ && handled_bytes(request_) <= kSliceBytes),
       sender_(request_, layout_, pool, cheap_) {
   // Only the caller's own thread can be sure that its stream is not being captured.
-  request_.prefer_callers_pool &= cheap_ || request_.file != nullptr;
+  request_.prefer_callers_pool &= opens_cheaply_ || request_.file != nullptr;
 }
 
 template <typename Work>
@@ -127,6 +135,7 @@ bool Transfer::step() noexcept {
   } else {
     attempt([&] {
       const TraceRange range("mtc_loader::stage");
+      const auto visit = request_.target.device->visit();
       sender_.send(step - tensor_steps_);
     });
   }

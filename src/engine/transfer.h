@@ -32,6 +32,8 @@ class Transfer {
 
   // Whether waking a thread would take about as long as the work.
   bool cheap() const { return cheap_; }
+  // Whether open() is, so that the workers can be woken straight for the steps.
+  bool opens_cheaply() const { return opens_cheaply_; }
   // Whether open() may run: the CPU never reads a source that a GPU is still writing.
   bool gate_open() noexcept;
 
@@ -64,6 +66,7 @@ class Transfer {
 
   Request request_;
   Producers producers_;
+  bool opens_cheaply_;
   bool cheap_;
   Layout layout_;
   Results results_;

@@ -25,50 +25,57 @@ Dims preserved_strides(c10::IntArrayRef sizes, const Dims& source, bool empty) {
 
 void LeafList::reserve(size_t leaves) {
   leaves_.reserve(leaves);
-  dims_.reserve(leaves * 4);
+  dims_.reserve(leaves * 8);
 }
 
 void LeafList::add(const ArrayView& array, bool packed, bool row_major) {
   if (leaves_.size() >= kMaxLeaves) {
     throw std::length_error("the batch holds more than the limit of 1,048,576 arrays");
   }
-  const auto element_size = static_cast<uint8_t>(c10::elementSize(array.dtype));
-  Leaf leaf{.data = array.data,
-            .file_offset = array.file_offset,
-            .bytes = byte_count(array.sizes, element_size),
-            .dims_at = static_cast<uint32_t>(dims_.size()),
-            .rank = static_cast<uint8_t>(array.sizes.size()),
-            .element_size = element_size,
-            .dtype = array.dtype,
-            .origin = array.origin,
-            .device = array.device,
-            .byte_swapped = array.byte_swapped,
-            .flat = true,
-            .packed = packed};
+  const int64_t bytes = byte_count(array.sizes, array.element_size);
+  // Written in place: copying a struct that was just stored field by field stalls the CPU.
+  Leaf& leaf = leaves_.emplace_back();
+  leaf.data = array.data;
+  leaf.file_offset = array.file_offset;
+  leaf.bytes = bytes;
+  leaf.dims_at = static_cast<uint32_t>(dims_used_);
+  leaf.rank = static_cast<uint8_t>(array.sizes.size());
+  leaf.element_size = static_cast<uint8_t>(array.element_size);
+  leaf.dtype = array.dtype;
+  leaf.origin = array.origin;
+  leaf.device = array.device;
+  leaf.byte_swapped = array.byte_swapped;
+  leaf.packed = packed;
+  leaf.flat = true;
+  if (const size_t needed = dims_used_ + (3 * array.sizes.size()); needed > dims_.size()) {
+    dims_.resize(2 * needed);
+  }
   append_dims(array.sizes);
   if (row_major ? array.known_row_major : array.known_dense) {
     append_dims(array.strides);
   } else {
     leaf.flat = append_strides(array, leaf, row_major);
   }
-  leaves_.push_back(leaf);
 }
 
 void LeafList::append_dims(c10::IntArrayRef values) {
+  size_t at = dims_used_;
   for (const int64_t value : values) {
-    dims_.push_back(value);
+    dims_[at++] = value;
   }
+  dims_used_ = at;
 }
 
 // Returns whether the leaf is flat.
 bool LeafList::append_strides(const ArrayView& array, const Leaf& leaf, bool row_major) {
   const int shift = std::countr_zero(leaf.element_size);
+  const int64_t unit = array.strides_in_bytes ? 1 : leaf.element_size;
   Dims source_bytes(leaf.rank);
   Dims source_elements(leaf.rank);
   bool whole_elements = true;
   for (size_t dim = 0; dim < leaf.rank; ++dim) {
     // A stride that overflows belongs to a dimension that is never stepped along.
-    __builtin_mul_overflow(array.strides[dim], array.stride_unit, &source_bytes[dim]);
+    __builtin_mul_overflow(array.strides[dim], unit, &source_bytes[dim]);
     source_elements[dim] = std::abs(source_bytes[dim] >> shift);
     whole_elements &= (source_bytes[dim] & (leaf.element_size - 1)) == 0;
   }

@@ -27,8 +27,9 @@ struct ArrayView {
   c10::ScalarType dtype = c10::ScalarType::Byte;
   c10::IntArrayRef sizes;
   c10::IntArrayRef strides;
-  // The bytes in one unit of `strides`: the element size for a tensor, 1 for a NumPy array.
-  int64_t stride_unit = 1;
+  int64_t element_size = 1;
+  // NumPy's count bytes, and a tensor's count elements.
+  bool strides_in_bytes = false;
   Origin origin = Origin::kHost;
   c10::DeviceIndex device = -1;
   bool byte_swapped = false;
@@ -82,6 +83,7 @@ class LeafList {
 
   std::vector<Leaf> leaves_;
   std::vector<int64_t> dims_;
+  size_t dims_used_ = 0;
 };
 
 }  // namespace mtc

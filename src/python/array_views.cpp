@@ -46,7 +46,7 @@ ArrayView view_of_tensor(const at::TensorBase& tensor) {
   view.dtype = tensor.scalar_type();
   view.sizes = impl.sizes();
   view.strides = impl.strides();
-  view.stride_unit = static_cast<int64_t>(impl.dtype().itemsize());
+  view.element_size = static_cast<int64_t>(impl.dtype().itemsize());
   view.known_row_major = impl.is_contiguous();
   view.known_dense = view.known_row_major || impl.is_non_overlapping_and_dense();
   if (impl.is_cuda()) {
@@ -64,8 +64,8 @@ ArrayView view_of_tensor(const at::TensorBase& tensor) {
     }
   }
   const c10::Storage& storage = impl.storage();
-  const int64_t start = impl.storage_offset() * view.stride_unit;
-  if (start + (extent * view.stride_unit) > static_cast<int64_t>(storage.nbytes())) {
+  const int64_t start = impl.storage_offset() * view.element_size;
+  if (start + (extent * view.element_size) > static_cast<int64_t>(storage.nbytes())) {
     throw std::invalid_argument("the tensor's storage is too small for its shape; was it freed?");
   }
   view.data = static_cast<const std::byte*>(storage.data()) + start;
@@ -85,6 +85,8 @@ std::optional<ArrayView> view_of_numpy(py::handle array) {
   view.data = static_cast<const std::byte*>(numpy.data());
   view.sizes = {numpy.shape(), rank};
   view.strides = {numpy.strides(), rank};
+  view.element_size = dtype.itemsize();
+  view.strides_in_bytes = true;
   view.byte_swapped = dtype.byteorder() == kForeignOrder;
   return view;
 }

@@ -10,6 +10,7 @@
 #include "python/errors.h"
 #include "python/gil.h"
 #include "python/runtime.h"
+#include "python/tensor_object.h"
 
 namespace mtc {
 namespace {
@@ -84,8 +85,14 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
     }
     request.pin_results_for = circumstances.pin_results ? current : nullptr;
   }
+  sources_.storages.reserve(sources_.tensors.size());
   Engine& ours = engine();
   without_gil([&] { transfer_ = ours.start(std::move(request), circumstances.background); });
+  if (transfer_->reads_sources()) {
+    for (const py::object& tensor : sources_.tensors) {
+      sources_.storages.push_back(tensor_of(tensor.ptr()).storage());  // Reserved, so no throw.
+    }
+  }
 }
 
 Copy::~Copy() {

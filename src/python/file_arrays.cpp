@@ -26,6 +26,7 @@ Walk walk_file_arrays(const py::list& arrays) {
     ArrayView view;
     view.file_offset = offset;
     view.dtype = dtype_of(dtype.ptr());
+    view.element_size = static_cast<int64_t>(c10::elementSize(view.dtype));
     view.sizes = sizes;
     view.strides = strides;
     view.origin = Origin::kFile;

@@ -42,13 +42,12 @@ class Walker {
     const TraceRange range("mtc_loader::walk");
     walk_.tree.reserve(2 * kTypicalLeaves);
     walk_.leaves.reserve(kTypicalLeaves);
-    walk_.sources.storages.reserve(kTypicalLeaves);
+    walk_.sources.tensors.reserve(kTypicalLeaves);
     try {
       visit(*this);
       visit_pending();
     } catch (const std::exception&) {
-      raise_at(walk_.tree.path_to(current_),
-               std::current_exception());
+      raise_at(walk_.tree.path_to(current_), std::current_exception());
     }
     return std::move(walk_);
   }
@@ -132,8 +131,7 @@ class Walker {
     const size_t resume = current_;
     for (const Pending& pending : pending_) {
       current_ = pending.node;
-      const py::object object = std::move(walk_.tree[current_].object);
-      visit_tensor(object.ptr());
+      visit_tensor(std::move(walk_.tree[current_].object));
     }
     current_ = resume;
     pending_.clear();
@@ -194,7 +192,8 @@ class Walker {
     parents_.pop_back();
   }
 
-  void visit_tensor(PyObject* object) {
+  void visit_tensor(py::object owner) {
+    PyObject* object = owner.ptr();
     const at::TensorBase& tensor = tensor_of(object);
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     const bool tracked = impl.autograd_meta() != nullptr && impl.requires_grad() &&
@@ -207,17 +206,17 @@ class Walker {
     const ArrayView view = view_of_tensor(tensor);
     const bool reorder = spec_->options.contiguous && !view.known_row_major;
     const LeafFacts facts{.device = impl.device(),
-                          .bytes = byte_count(view.sizes, view.stride_unit),
+                          .bytes = std::min(impl.numel(), kMaxLeafBytes) * view.element_size,
                           .must_convert = reorder || hand_off_};
     const Route route = choose_route(facts, spec_->destination, spec_->options);
     if (route == Route::kUntouched || route == Route::kOwnTo) {
       leave_or_move(object, route);
     } else if (view.origin == Origin::kDevice && (reorder || !view.known_dense)) {
       // The copy engines move plain ranges, so the GPU first closes the gaps.
-      visit_tensor(call(py::handle(object).attr(reorder ? "contiguous" : "clone")).ptr());
+      visit_tensor(call(owner.attr(reorder ? "contiguous" : "clone")));
     } else {
       add_leaf(view, route, NodeKind::kTensor, reorder && !hand_off_);
-      walk_.sources.storages.push_back(impl.storage());
+      walk_.sources.tensors.push_back(std::move(owner));
     }
   }
 
@@ -228,8 +227,7 @@ class Walker {
   }
 
   Route route_of_host_array(const ArrayView& view) const {
-    const auto element_size = static_cast<int64_t>(c10::elementSize(view.dtype));
-    const LeafFacts facts{.bytes = byte_count(view.sizes, element_size), .must_convert = true};
+    const LeafFacts facts{.bytes = byte_count(view.sizes, view.element_size), .must_convert = true};
     return choose_route(facts, spec_->destination, spec_->options);
   }
 
@@ -305,7 +303,9 @@ class Walker {
     if (route == Route::kUntouched || hand_off_) {
       return;
     }
-    py::object moved = call(hooks().move, py::handle(object), spec_->device, py::bool_(spec_->destination.always_copy), py::bool_(spec_->options.contiguous));
+    py::object moved =
+        call(hooks().move, py::handle(object), spec_->device,
+             py::bool_(spec_->destination.always_copy), py::bool_(spec_->options.contiguous));
     walk_.tree[current_].object = moved;
     walk_.moved.push_back(std::move(moved));
     ++walk_.tally.own_to;

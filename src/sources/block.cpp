@@ -134,7 +134,7 @@ ArrayView BlockReader::next_array() {
   array.dtype = static_cast<c10::ScalarType>(dtype_code);
   array.sizes = {records_.data() + kFixedWords, rank};
   array.strides = {records_.data() + kFixedWords + rank, rank};
-  array.stride_unit = static_cast<int64_t>(c10::elementSize(array.dtype));
+  array.element_size = static_cast<int64_t>(c10::elementSize(array.dtype));
   records_ = records_.subspan(kFixedWords + (2 * rank));
 
   const auto negative = [](int64_t value) { return value < 0; };
@@ -143,7 +143,7 @@ ArrayView BlockReader::next_array() {
       "a shape is negative");
   int64_t bytes = 0;
   try {
-    bytes = byte_count(array.sizes, array.stride_unit);
+    bytes = byte_count(array.sizes, array.element_size);
   } catch (const std::length_error&) {
     require(false, "an array is too large");
   }

@@ -72,15 +72,23 @@ class Scope final : public Device::Visit {
 class StreamScope {
  public:
   explicit StreamScope(c10::Stream stream)
-      : outer_(c10::cuda::getCurrentCUDAStream(stream.device_index())) {
-    c10::cuda::setCurrentCUDAStream(c10::cuda::CUDAStream(stream));
+      : outer_(c10::cuda::getCurrentCUDAStream(stream.device_index())),
+        swaps_(outer_.unwrap() != stream) {
+    if (swaps_) {
+      c10::cuda::setCurrentCUDAStream(c10::cuda::CUDAStream(stream));
+    }
   }
-  ~StreamScope() { c10::cuda::setCurrentCUDAStream(outer_); }
+  ~StreamScope() {
+    if (swaps_) {
+      c10::cuda::setCurrentCUDAStream(outer_);
+    }
+  }
   StreamScope(const StreamScope&) = delete;
   StreamScope& operator=(const StreamScope&) = delete;
 
  private:
   c10::cuda::CUDAStream outer_;
+  bool swaps_;
 };
 
 }  // namespace mtc::cuda

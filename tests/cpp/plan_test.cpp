@@ -1,0 +1,125 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+
+#include "plan/gather.h"
+#include "plan/route.h"
+#include "plan/stream_copy.h"
+
+namespace mtc::test {
+namespace {
+
+std::vector<std::byte> noise(size_t bytes) {
+  std::vector<std::byte> data(bytes);
+  std::minstd_rand random(bytes);
+  std::ranges::generate(data, [&] { return static_cast<std::byte>(random() >> 8U); });
+  return data;
+}
+
+TEST(Route, FollowsSizeDeviceAndKind) {
+  const Destination gpu{.device = {c10::kCUDA, 0}};
+  EXPECT_EQ(choose_route({.bytes = kMaxPackedLeafBytes}, gpu, {}), Route::kPacked);
+  EXPECT_EQ(choose_route({.bytes = kMaxPackedLeafBytes + 1}, gpu, {}), Route::kLarge);
+  EXPECT_EQ(choose_route({.bytes = 9}, gpu, {.chunk_bytes = 8}), Route::kLarge);
+  EXPECT_EQ(choose_route({.plain = false}, gpu, {}), Route::kOwnTo);
+  EXPECT_EQ(choose_route({.device = {c10::kCUDA, 1}}, gpu, {}), Route::kOwnTo);
+  EXPECT_EQ(choose_route({.device = gpu.device}, gpu, {}), Route::kUntouched);
+  EXPECT_EQ(choose_route({}, {.always_copy = true}, {}), Route::kPacked);
+}
+
+TEST(StreamCopy, CopiesExactlyItsRangeAtAnyAlignment) {
+  const std::vector<std::byte> source = noise(70'000);
+  for (const ptrdiff_t bytes : {0, 1, 63, 16'384, 16'447, 65'536}) {
+    for (const ptrdiff_t shift : {0, 1, 17, 48}) {
+      std::vector<std::byte> got(source.size());
+      std::vector<std::byte> expected(source.size());
+      stream_copy(got.data() + shift, source.data() + 3, bytes);
+      std::copy_n(source.begin() + 3, bytes, expected.begin() + shift);
+      EXPECT_EQ(got, expected);
+    }
+  }
+}
+
+// The output of a three-dimensional leaf of 16-bit elements, one element at a time.
+std::vector<std::byte> slowly_gathered(const LeafList& leaves, const ArrayView& view) {
+  const c10::IntArrayRef output = leaves.output_strides(leaves[0]);
+  std::vector<std::byte> result(leaves[0].bytes);
+  for (int64_t element = 0; element < leaves[0].bytes / 2; ++element) {
+    int64_t from = 0;
+    int64_t into = 0;
+    for (int64_t dim = 0, rest = element; dim < 3; rest /= view.sizes[dim++]) {
+      from += rest % view.sizes[dim] * view.strides[dim];
+      into += rest % view.sizes[dim] * output[dim] * 2;
+    }
+    result[into] = view.data[from + (view.byte_swapped ? 1 : 0)];
+    result[into + 1] = view.data[from + (view.byte_swapped ? 0 : 1)];
+  }
+  return result;
+}
+
+TEST(Gather, AnyRangeOfAnyStridesMatchesAnElementwiseCopy) {
+  const std::vector<std::byte> memory = noise(4000);
+  std::minstd_rand random(memory.size());
+  const auto between = [&](int64_t low, int64_t high) {
+    return std::uniform_int_distribution(low, high)(random);
+  };
+  for (int round = 0; round < 3000; ++round) {
+    const std::array sizes{between(1, 6), between(1, 6), between(1, 6)};
+    std::array strides{2 * sizes[1] * sizes[2], 2 * sizes[2], int64_t{2}};
+    for (int64_t& stride : strides) {
+      stride = between(0, 1) == 0 ? stride : between(-40, 40);
+    }
+    const ArrayView view{.data = &memory[2000],
+                         .dtype = c10::ScalarType::Short,
+                         .sizes = sizes,
+                         .strides = strides,
+                         .element_size = 2,
+                         .strides_in_bytes = true,
+                         .byte_swapped = between(0, 3) == 0};
+    LeafList leaves;
+    leaves.add(view, true, between(0, 1) == 0);
+    std::vector<std::byte> got(leaves[0].bytes);
+    for (int64_t begin = 0; begin < leaves[0].bytes;) {
+      const int64_t end = std::min(leaves[0].bytes, begin + (2 * between(1, 60)));
+      gather(leaves, leaves[0], begin, end, &got[begin], Stores::kCached);
+      begin = end;
+    }
+    ASSERT_EQ(got, slowly_gathered(leaves, view)) << "round " << round;
+  }
+}
+
+TEST(Slices, CoverEveryBufferWithItsLeavesAndZerosBetween) {
+  const std::vector<std::byte> memory = noise(900);
+  LeafList leaves;
+  for (const int64_t size : {0, 5, 700, 0, 64, 1, 900, 130}) {
+    const int64_t step = 1;
+    leaves.add({.data = memory.data(), .sizes = {&size, 1}, .strides = {&step, 1}}, size < 900,
+               false);
+  }
+  const Layout layout(leaves, {.alignment = 200, .chunk_bytes = 1100});
+  Slices slices(256, 128);
+  std::vector<std::vector<std::byte>> got;
+  std::vector<std::vector<std::byte>> expected;
+  for (uint32_t buffer = 0; buffer < layout.buffers().size(); ++buffer) {
+    slices.add(leaves, layout, buffer);
+    got.emplace_back(layout.buffers()[buffer].bytes, std::byte{1});
+    expected.emplace_back(got.back().size());
+  }
+  for (size_t slice = 0; slice < slices.size(); ++slice) {
+    for (const Span& span : slices[slice]) {
+      EXPECT_LE(span.staged_at + span.bytes, 256);
+      fill_span(leaves, layout, span, &got[span.buffer][span.offset], Stores::kCached);
+    }
+  }
+  for (size_t leaf = 0; leaf < leaves.size(); ++leaf) {
+    const Place& place = layout.place(leaf);
+    EXPECT_EQ(place.offset % 200, 0);
+    std::copy_n(memory.begin(), leaves[leaf].bytes, expected[place.buffer].begin() + place.offset);
+  }
+  EXPECT_EQ(got.size(), 3);
+  EXPECT_EQ(got, expected);
+}
+
+}  // namespace
+}  // namespace mtc::test
