@@ -15,7 +15,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
-OLDEST_TORCH = (2, 8)
+OLDEST_TORCH = (2, 9)
 
 DESCRIBE_TORCH = """
 import json, torch
@@ -126,6 +126,7 @@ class CMakeBuild(build_ext):
         self.spawn(["cmake", "-S", str(ROOT), "-B", str(folder), "-G", "Ninja", *options])
         self.spawn(["cmake", "--build", str(folder), "--parallel", jobs])
         self.spawn(["cmake", "--install", str(folder), "--prefix", str(package)])
+        package.mkdir(parents=True, exist_ok=True)
         (package / "_build.json").write_text(json.dumps({"torch": TORCH["version"]}))
         if ships_tbb:
             shutil.copyfile(installed_file("tbb", "LICENSE.txt"), package / "oneTBB-LICENSE.txt")

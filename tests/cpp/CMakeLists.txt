@@ -19,3 +19,9 @@ target_link_options(mtc_tests PRIVATE -Wl,--allow-shlib-undefined)
 
 add_test(NAME mtc_tests COMMAND mtc_tests)
 set_tests_properties(mtc_tests PROPERTIES TIMEOUT 900)
+
+if(MTC_SANITIZE STREQUAL "thread")
+  set_source_files_properties(${PROJECT_SOURCE_DIR}/src/engine/flow.cpp
+    TARGET_DIRECTORY mtc_core PROPERTIES HEADER_FILE_ONLY ON)
+  target_sources(mtc_tests PRIVATE thread_flow.cpp)
+endif()
