@@ -37,6 +37,8 @@ if(MTC_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -DNDEBUG")
   add_compile_options(-fsanitize=${MTC_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${MTC_SANITIZE})
+  # oneTBB's graph_task::destruct_and_deallocate casts a task after destroying it.
+  set_source_files_properties(src/engine/flow.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=vptr)
 endif()
 
 include(CheckIPOSupported)

@@ -139,7 +139,8 @@ class Epoch:
         try:
             if entry.error is not None:
                 raise entry.error
-            assert entry.copy is not None and self._limit is not None
+            assert entry.copy is not None
+            assert self._limit is not None
             while self.thread_state is None and not self._halted:
                 if self._entries.qsize() >= self._depth or self._feed.pulled >= self._limit:
                     break

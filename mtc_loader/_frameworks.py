@@ -26,9 +26,11 @@ _LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
 def wrapping_of(source: object) -> Wrapping | None:
     for cls in type(source).__mro__:
         package = cls.__module__.partition(".")[0]
-        if package in ("accelerate", "lightning", "lightning_fabric"):
-            if wrapping := _WRAPPINGS.get(cls.__name__):
-                return wrapping
+        if (
+            package in ("accelerate", "lightning", "lightning_fabric")
+            and cls.__name__ in _WRAPPINGS
+        ):
+            return _WRAPPINGS[cls.__name__]
     return None
 
 

@@ -160,7 +160,8 @@ def test_a_killed_trainer_leaves_no_worker_and_no_segment():
                 return True
         eventually(lambda: all(map(gone, workers)), seconds=60)
         assert len(workers) == 2
-        assert not any(str(pid) in name for name in set(os.listdir("/dev/shm")) - before for pid in workers)
+        new_names = " ".join(set(os.listdir("/dev/shm")) - before)
+        assert not any(f"_{pid}_" in new_names for pid in workers)
     """
     run_script(script)
 

@@ -13,7 +13,7 @@ from mtc_loader import Prefetcher, packed_collate
 
 
 class Noisy(Dataset):
-    """Its items show the workers' seeds. A batch of its images is stacked straight into the slot."""
+    """Its items show the workers' seeds, and its images are stacked straight into the slot."""
 
     def __len__(self):
         return 14

@@ -12,7 +12,7 @@ def load(source: Input, device: torch.device, weights_only: bool, most_bytes: in
     """`most_bytes` is all that the file's storages can hold together."""
     placed: list[torch.Tensor] = []
 
-    def place(storage: torch.UntypedStorage, _location: str) -> torch.UntypedStorage:
+    def place(storage: Any, _location: str) -> Any:
         nonlocal most_bytes
         most_bytes -= storage.nbytes()
         if most_bytes < 0:

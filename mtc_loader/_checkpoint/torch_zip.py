@@ -105,13 +105,12 @@ def _can_drive_unpickler() -> bool:
 
 @functools.cache
 def _private_api_is_known() -> bool:
-    try:
-        parameters = list(inspect.signature(torch.serialization._load).parameters)
-        has_parts = torch._C.PyTorchFileReader and torch._weights_only_unpickler.Unpickler  # type: ignore[attr-defined]
-    except AttributeError:
+    parts = (torch.serialization, "_load"), (torch._C, "PyTorchFileReader")
+    if not all(hasattr(*part) for part in (*parts, (torch, "_weights_only_unpickler"))):
         return False
+    parameters = list(inspect.signature(torch.serialization._load).parameters)
     leading = ["zip_file", "map_location", "pickle_module"]
-    return bool(has_parts) and parameters[:3] == leading and "overall_storage" in parameters
+    return parameters[:3] == leading and "overall_storage" in parameters
 
 
 def _load_directly(
@@ -129,7 +128,7 @@ def _load_directly(
     result = torch.serialization._load(
         torch._C.PyTorchFileReader(source.rewound()),
         device,
-        torch._weights_only_unpickler if weights_only else pickle,  # type: ignore[attr-defined]
+        torch._weights_only_unpickler if weights_only else pickle,
         overall_storage=_Storages([record.offset for record in storages], tensors),
         encoding="utf-8",
     )

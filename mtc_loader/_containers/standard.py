@@ -55,7 +55,7 @@ def pickles_its_own_way(cls: type) -> bool:
 
 
 def open_record(base: type, obj: Any) -> Parts:
-    cls = type(obj)
+    cls: type = type(obj)
     item_keys, children = _items(base, obj)
     attributes = _attributes(obj)
     if base in (UserDict, UserList):
@@ -67,7 +67,7 @@ def open_record(base: type, obj: Any) -> Parts:
         items = dict(zip(item_keys, children, strict=True))
         aliases = tuple(name for name in attributes if items.get(name, obj) is attributes[name])
         attributes.update(dict.fromkeys(aliases))
-    # Other attributes can lead back to a parent, so they are entered only for arrays in plain sight.
+    # Other attributes can lead back to a parent, so only those that show arrays are entered.
     fields = getattr(cls, "__dataclass_fields__", attributes if base is SimpleNamespace else ())
     moved = tuple(
         name

@@ -84,7 +84,7 @@ def _open(value: Any) -> Any:
     if cls is dict:
         keys = list(value)
         return value.values(), keys, lambda children, _: dict(zip(keys, children, strict=True))
-    treatment = classify(cls)
+    treatment: Any = classify(cls)
     if isinstance(treatment, _C.Treatment):
         treatment = opener_for(cls) if treatment == _C.Treatment.OWN_TO else None
     if treatment is None:
