@@ -33,10 +33,12 @@ class Case(NamedTuple):
     source: str
     #: A requirement to install first, "conda" for conda-forge's CPU build, or None for no torch.
     torch: str | None
+    #: The CUDA Toolkit to take from conda-forge, where the machine's may be too new.
+    toolkit: str | None = None
 
 
 CASES = {
-    "oldest": Case("pip", "sdist", "torch==2.9.*"),
+    "oldest": Case("pip", "sdist", "torch==2.9.*", toolkit="12"),
     "newest": Case("uv", "git", "torch"),
     "cpu-only": Case("pip", "git", "conda"),
     "wheel": Case("uv", "wheel", "torch==2.11.0"),
@@ -48,6 +50,8 @@ def run(*command: object, cwd: Path) -> str:
     print("+", *(str(part).split("\n")[0] for part in command), flush=True)
     environment = os.environ | {"MTC_LOADER_CUDA": "1"}
     environment.pop("PYTHONPATH", None)
+    if (cwd / "cuda").exists():
+        environment["CUDA_HOME"] = str(cwd / "cuda")
     arguments = list(map(str, command))
     return subprocess.run(
         arguments, cwd=cwd, env=environment, check=True, stdout=subprocess.PIPE, text=True
@@ -56,18 +60,23 @@ def run(*command: object, cwd: Path) -> str:
 
 def check(case: Case, folder: Path) -> None:
     python = folder / "env" / "bin" / "python"
-    if case.torch == "conda":
-        packages = ("python=3.12", "pip", "pytorch-cpu")
+
+    def conda(name: str, *packages: str) -> None:
         run(
             "micromamba",
             "create",
             "-qyp",
-            folder / "env",
+            folder / name,
             "-c",
             "conda-forge",
             *packages,
             cwd=folder,
         )
+
+    if case.toolkit:
+        conda("cuda", "cuda-nvcc-impl", "cuda-cudart-dev", f"cuda-version={case.toolkit}")
+    if case.torch == "conda":
+        conda("env", "python=3.10", "pip", "pytorch-cpu")
     else:
         run(sys.executable, "-m", "venv", "env", cwd=folder)
     run(python, "-m", "pip", "install", "-q", "uv", "build", cwd=folder)

@@ -31,7 +31,7 @@ class TensorMaker::Slab {
 
   void* cell(size_t index) {
     auto* start = reinterpret_cast<std::byte*>(this + 1) + (index * kCellBytes);
-    return new (start) Slab*(this) + 1;
+    return static_cast<void*>(new (start) Slab*(this) + 1);
   }
 
   void release(size_t cells) {

@@ -68,6 +68,7 @@ bool ContiguityCheck::passes(const py::tuple& args, const py::dict& kwargs) cons
       return false;
     }
   }
+  // NOLINTNEXTLINE(modernize-use-ranges): pybind11's iterator is no C++20 one
   return std::all_of(kwargs.begin(), kwargs.end(), [&](const auto& entry) {
     const PyObject* known = PyDict_GetItem(skipped_keywords.ptr(), entry.first.ptr());
     const bool skipped = known != nullptr ? known == Py_True : skips_other_keywords;

@@ -148,7 +148,9 @@ void Copy::build() {
 }
 
 void Copy::hand_to(const DeviceStream& consumer) {
-  results_->use_on(consumer);
+  if (results_) {
+    results_->use_on(consumer);
+  }
   if (consumer.stream != start_.stream) {
     for (const py::object& leaf : moved_) {
       call(hooks().use_on_current_stream, leaf);

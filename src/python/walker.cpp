@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "device/trace.h"
 #include "plan/limits.h"
@@ -198,7 +199,7 @@ class Walker {
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     const bool tracked = impl.autograd_meta() != nullptr && impl.requires_grad() &&
                          (hand_off_ || c10::GradMode::is_enabled());
-    if (!has_plain_storage(tensor) || tracked || static_cast<size_t>(impl.dim()) > kMaxRank ||
+    if (!has_plain_storage(tensor) || tracked || std::cmp_greater(impl.dim(), kMaxRank) ||
         (hand_off_ && !impl.is_cpu())) {
       leave_or_move(object, route_of_special(tensor));
       return;

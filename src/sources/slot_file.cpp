@@ -7,6 +7,7 @@
 #include <atomic>
 #include <csignal>
 #include <stdexcept>
+#include <utility>
 
 #include "plan/limits.h"
 
@@ -36,8 +37,7 @@ constexpr int64_t kTableBytes = 2 * kGranule;
 // Claims the memory now: a failure at first touch would be a bus error.
 int commit(int fd, int64_t offset, int64_t bytes) {
   rlimit limit{};
-  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 &&
-      static_cast<rlim_t>(offset + bytes) > limit.rlim_cur) {
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(offset + bytes, limit.rlim_cur)) {
     errno = EFBIG;  // Trying would raise SIGXFSZ.
     throw_errno("cannot allocate shared memory");
   }

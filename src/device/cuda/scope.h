@@ -49,7 +49,7 @@ class RelaxedCapture {
 // Surrounds every CUDA call. One inside another for the same device does nothing.
 class Scope final : public Device::Visit {
  public:
-  explicit Scope(c10::DeviceIndex device) : outer_(innermost) {
+  explicit Scope(c10::DeviceIndex device) {
     if (device != outer_) {
       device_.emplace(device);  // This comes first, so that no other device gets a context.
       capture_.emplace();
@@ -63,7 +63,7 @@ class Scope final : public Device::Visit {
  private:
   static inline thread_local c10::DeviceIndex innermost = -1;
 
-  c10::DeviceIndex outer_;
+  c10::DeviceIndex outer_ = innermost;
   std::optional<c10::cuda::CUDAGuard> device_;
   std::optional<RelaxedCapture> capture_;
 };
