@@ -29,7 +29,7 @@ class Channel:
 
     def __init__(self, options: CopyOptions, inherited: tuple[str, int] | None = None) -> None:
         self._options = options
-        self.token, self._fd = inherited or (secrets.token_hex(8), os.memfd_create("mtc_loader"))
+        self.token, self._fd = inherited or (secrets.token_hex(8), _C.SlotFile.create())
         weakref.finalize(self, os.close, self._fd).atexit = False
         self.selection = Selection(options.exclude, options.convert_numpy)
         # The layout is the target's, so that each of its buffers is one range of the slot.
@@ -81,7 +81,7 @@ def open_channel(options: CopyOptions) -> Channel | None:
     """None, with a warning, where the system has no such memory to give."""
     try:
         return Channel(options)
-    except (AttributeError, OSError) as error:
+    except OSError as error:
         message = f"mtc_loader: workers send their batches the ordinary, slower way ({error})"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return None

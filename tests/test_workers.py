@@ -65,7 +65,7 @@ def assert_equals_plain(make_loader, device, **options):
         {"multiprocessing_context": "forkserver", "persistent_workers": True},
         {"pin_memory": torch.cuda.is_available()},
     ],
-    ids=str,
+    ids=lambda options: "-".join(options) or "defaults",
 )
 def test_batches_order_and_seeds_equal_the_plain_loaders(device, options):
     options = {"batch_size": 4, "shuffle": True, "num_workers": 2} | options

@@ -48,14 +48,20 @@ def downloads(bench: Bench) -> Iterator[Table]:
     yield table
 
 
+def _never_repeating(group: int) -> Iterator[Any]:
+    for first in itertools.count(step=group):
+        yield from [workloads.changing(seed) for seed in range(first, first + group)]
+
+
 def structures(bench: Bench) -> Iterator[Table]:
     device = bench.device
     table = Table("Other structures", "ms")
     movers = rivals.movers(device)
     rivals.require_equal(movers[OURS](workloads.changing(0)), workloads.changing(0), device)
-    table.rows["never the same twice"] = bench.race(
-        movers, map(workloads.changing, itertools.count()), calls=16
-    )
+    # Making a batch takes milliseconds and empties the CPU's caches of every rival's code.
+    for label, group in (("made 64 at a time", 64), ("made just before the call", 1)):
+        row = bench.race(movers, _never_repeating(group), calls=16)
+        table.rows[f"never the same twice, {label}"] = row
     # The peers leave a dataclass on the CPU.
     movers_of_dataclasses = rivals.movers(device, peers=False)
     table.rows["meta as dataclasses"] = _checked_race(

@@ -1,6 +1,8 @@
 #include "sources/slot_file.h"
 
+#include <linux/memfd.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <array>
@@ -66,6 +68,15 @@ Mapping& Slot::memory() {
     memory_ = file_->map(ticket_.slot);
   }
   return *memory_;
+}
+
+int SlotFile::create() {
+  // By its number, as conda's compilers target a C library that has no wrapper for it.
+  const auto fd = static_cast<int>(syscall(SYS_memfd_create, "mtc_loader", MFD_CLOEXEC));
+  if (fd < 0) {
+    throw_errno("cannot create shared memory");
+  }
+  return fd;
 }
 
 SlotFile::SlotFile(int fd)

@@ -52,7 +52,10 @@ class SlotFile : public std::enable_shared_from_this<SlotFile> {
  public:
   static constexpr uint32_t kMaxSlots = 4096;
 
-  // `fd` is an empty memfd, or one that another SlotFile uses.
+  // Returns the descriptor of a new, empty file. Some builds of Python cannot make one.
+  static int create();
+
+  // `fd` is new, or one that another SlotFile uses.
   explicit SlotFile(int fd);
 
   // For a worker. Throws std::system_error if the memory cannot be had.

@@ -1,7 +1,6 @@
 #include "sources/slot_file.h"
 
 #include <gtest/gtest.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
@@ -26,7 +25,7 @@ class SlotFileTest : public ::testing::Test {
     return slot->ticket();
   }
 
-  int fd = memfd_create("test", 0);
+  int fd = SlotFile::create();
   std::shared_ptr<SlotFile> worker = std::make_shared<SlotFile>(fd);
   std::shared_ptr<SlotFile> trainer = std::make_shared<SlotFile>(fd);
 };
