@@ -1,6 +1,7 @@
 """Drives CMake, compiling against the torch that the user already has."""
 
 import importlib.metadata
+import itertools
 import json
 import os
 import re
@@ -18,9 +19,10 @@ ROOT = Path(__file__).parent.resolve()
 OLDEST_TORCH = (2, 9)
 
 DESCRIBE_TORCH = """
-import json, torch
+import json, sys, torch
 from torch.utils import cpp_extension
 print(json.dumps({
+    "python": sys.implementation.cache_tag,
     "version": torch.__version__,
     "cuda": torch.version.cuda,
     "abi": int(torch.compiled_with_cxx11_abi()),
@@ -31,16 +33,51 @@ print(json.dumps({
 """
 
 
-def describe_torch(hidden: tuple[str, ...] = ()) -> dict[str, Any] | None:
+def describe_torch(python: str | Path, hidden: tuple[str, ...] = ()) -> dict[str, Any] | None:
     environment = {name: value for name, value in os.environ.items() if name not in hidden}
-    command = [sys.executable, "-c", DESCRIBE_TORCH]
+    command = [python, "-c", DESCRIBE_TORCH]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    return json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else None
+    torch = json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else None
+    return torch if torch and torch["python"] == sys.implementation.cache_tag else None
+
+
+def installers_python() -> Path | None:
+    """The interpreter that the front end installs for, where it builds in a venv of its own.
+
+    No standard tells a build that, so this follows uv's order of search in the parent process.
+    """
+    parent = Path("/proc", str(os.getppid()))
+    try:
+        words = (
+            os.fsdecode((parent / "cmdline").read_bytes()).replace("--python=", "-p\0").split("\0")
+        )
+        entries = os.fsdecode((parent / "environ").read_bytes()).split("\0")
+        folder = (parent / "cwd").readlink()
+    except OSError:
+        return None
+    variables = dict(entry.split("=", 1) for entry in entries if "=" in entry)
+    names = [value for flag, value in itertools.pairwise(words) if flag in ("-p", "--python")]
+    names += words[:1] if Path(words[0]).name.startswith("python") else []
+    names += [variables.get("UV_PYTHON", "")]
+    if "--system" not in words and "UV_SYSTEM_PYTHON" not in variables:
+        sources = ("UV_INTERNAL__PARENT_INTERPRETER", "VIRTUAL_ENV", "CONDA_PREFIX")
+        names += [variables.get(source, "") for source in sources]
+        names += [str(place / ".venv") for place in (folder, *folder.parents)]
+    for name in filter(None, [*names, "python3"]):
+        on_path = shutil.which(name, path=variables.get("PATH")) or name
+        for candidate in (folder / name / "bin" / "python", folder / on_path):
+            if candidate.is_file():
+                return candidate
+    return None
 
 
 def find_torch() -> dict[str, Any] | None:
-    """The user's torch, which pip's isolation hides with these variables, or else the build's."""
-    torch = describe_torch(hidden=("PYTHONPATH", "PYTHONNOUSERSITE")) or describe_torch()
+    """The user's torch, which build isolation hides, or else one that was fetched for the build."""
+    isolation = ("PYTHONPATH", "PYTHONNOUSERSITE")
+    torch = describe_torch(sys.executable, isolation)
+    if torch is None and (python := installers_python()):
+        torch = describe_torch(python, isolation)
+    torch = torch or describe_torch(sys.executable)
     if torch and tuple(map(int, torch["version"].split(".")[:2])) < OLDEST_TORCH:
         oldest = ".".join(map(str, OLDEST_TORCH))
         sys.exit(f"mtc_loader needs torch {oldest} or later, and found {torch['version']}.")
@@ -70,7 +107,7 @@ def find_toolkit(torch: dict[str, Any]) -> Path | None:
     toolkit = next((place for place in places if cuda_major(place) == major), None)
     has_gpu = Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
     if toolkit is None and (has_gpu or os.environ.get("MTC_LOADER_CUDA") == "1"):
-        wheels = f"run `pip install 'cuda-toolkit[nvcc,cccl]=={torch['cuda']}.*'`, or "
+        wheels = f"run `pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl]=={torch['cuda']}.*'`, or "
         sys.exit(
             f"torch was built for CUDA {torch['cuda']}, and no CUDA Toolkit {major}.x was found. "
             f"To get one, {wheels if int(major) >= 13 else ''}install NVIDIA's and set CUDA_HOME. "

@@ -40,6 +40,7 @@ class Case(NamedTuple):
 CASES = {
     "oldest": Case("pip", "sdist", "torch==2.9.*", toolkit="12"),
     "newest": Case("uv", "git", "torch"),
+    "kept-by-uv": Case("uv", "sdist", "torch==2.11.0"),
     "cpu-only": Case("pip", "git", "conda"),
     "wheel": Case("uv", "wheel", "torch==2.11.0"),
     "no-torch": Case("pip", "git", None),
