@@ -30,7 +30,7 @@ class ThreadState:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         if self._streams:
-            _C.tolerate_graph_capture(self._streams[-1].device_index)
+            _C.tolerate_graph_capture(self._streams[-1].device_index, self._target.type == "cuda")
         with contextlib.ExitStack() as stack:
             # Unlike set_device, these guards give a GPU that is merely the default no context.
             if self._streams and self._streams[0].device_index != 0:

@@ -15,8 +15,8 @@ Device& cuda_device(c10::DeviceIndex index);
 Device* cuda_device_in_use();
 
 // From now on, CUDA calls on this thread leave another thread's graph capture intact.
-// Does nothing unless this process has used the device.
-void tolerate_graph_capture(int device);
+// Unless the device is a target, this does nothing before the process has used it.
+void tolerate_graph_capture(int device, bool is_target);
 
 inline Device& device_for(c10::Device id) {
   return id.is_cuda() ? cuda_device(id.index()) : cpu_device();

@@ -18,6 +18,6 @@ Device* cuda_device_in_use() {
   return nullptr;
 }
 
-void tolerate_graph_capture(int /*device*/) {}
+void tolerate_graph_capture(int /*device*/, bool /*is_target*/) {}
 
 }  // namespace mtc

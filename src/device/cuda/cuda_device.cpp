@@ -177,9 +177,9 @@ Device* cuda_device_in_use() {
   return c10::cuda::hasPrimaryContext(index) ? &cuda_device(index) : nullptr;
 }
 
-void tolerate_graph_capture(int device) {
+void tolerate_graph_capture(int device, bool is_target) {
   const auto index = static_cast<c10::DeviceIndex>(device);
-  if (!c10::cuda::hasPrimaryContext(index)) {
+  if (!is_target && !c10::cuda::hasPrimaryContext(index)) {
     return;
   }
   const c10::cuda::CUDAGuard guard(index);
