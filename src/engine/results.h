@@ -44,9 +44,9 @@ class Results {
   c10::Storage allocate_for(const Request& request, const Leaf& leaf, int64_t bytes) const;
 
   std::optional<c10::Stream> callers_pool_;
-  std::vector<c10::Storage> buffers_;
-  std::vector<c10::Storage> scattered_;
-  std::vector<at::TensorBase> tensors_;
+  RecycledVector<c10::Storage> buffers_;
+  RecycledVector<c10::Storage> scattered_;
+  RecycledVector<at::TensorBase> tensors_;
 };
 
 // The GPU that holds a leaf of Origin::kDevice.

@@ -41,7 +41,7 @@ class Sender {
     DeviceStream lane;
     EventPtr end;
     // Small downloads, launched together.
-    std::vector<Range> gathers;
+    RecycledVector<Range> gathers;
   };
 
   UsedLane& use(Device& device, Lane lane, const Producers& producers);
@@ -59,7 +59,7 @@ class Sender {
   Slices slices_;
   std::vector<std::byte*> buffers_;
   std::vector<c10::Storage> carriers_;
-  std::vector<Range> scatters_;
+  RecycledVector<Range> scatters_;
   c10::SmallVector<UsedLane, 2> lanes_;
   // The event of a transfer's only slice also marks the end of the free lane.
   EventPtr only_slice_sent_;

@@ -6,6 +6,9 @@
 #include <atomic>
 #include <new>
 
+#include "plan/limits.h"
+#include "plan/recycled.h"
+
 namespace mtc {
 namespace {
 
@@ -23,9 +26,10 @@ c10::DispatchKeySet dispatch_keys(c10::Device device, bool inference_mode) {
 // It is freed with the last of them.
 class TensorMaker::Slab {
  public:
-  static Slab* create(size_t cells) {
-    return new (::operator new(sizeof(Slab) + (cells * kCellBytes))) Slab(cells);
-  }
+  // A tensor that is kept keeps its slab, so slabs stay small.
+  static constexpr size_t max_cells() { return (8 * kKiB - sizeof(Slab)) / kCellBytes; }
+
+  static Slab* create(size_t cells) { return new (take_recycled(bytes_for(cells))) Slab(cells); }
 
   static Slab* around(void* object) { return *(static_cast<Slab**>(object) - 1); }
 
@@ -35,8 +39,8 @@ class TensorMaker::Slab {
   }
 
   void release(size_t cells) {
-    if (cells > 0 && cells_.fetch_sub(cells) == cells) {
-      ::operator delete(this);
+    if (cells > 0 && held_.fetch_sub(cells) == cells) {
+      recycle(this, bytes_for(cells_));
     }
   }
 
@@ -44,9 +48,12 @@ class TensorMaker::Slab {
   static_assert(alignof(c10::TensorImpl) == alignof(Slab*));
   static constexpr size_t kCellBytes = sizeof(Slab*) + sizeof(c10::TensorImpl);
 
-  explicit Slab(size_t cells) : cells_(cells) {}
+  static size_t bytes_for(size_t cells) { return sizeof(Slab) + (cells * kCellBytes); }
 
-  std::atomic<size_t> cells_;
+  explicit Slab(size_t cells) : cells_(cells), held_(cells) {}
+
+  size_t cells_;
+  std::atomic<size_t> held_;
 };
 
 class TensorMaker::Impl final : public c10::TensorImpl {
@@ -71,10 +78,8 @@ TensorMaker::~TensorMaker() {
 at::TensorBase TensorMaker::make(const c10::Storage& storage, c10::ScalarType dtype,
                                  c10::IntArrayRef sizes, c10::IntArrayRef strides, int64_t offset) {
   static_assert(sizeof(Impl) == sizeof(c10::TensorImpl));
-  // A tensor that is kept keeps its slab, so slabs stay small.
-  constexpr size_t kMaxCells = 32;
   if (used_ == capacity_) {
-    const size_t cells = std::clamp<size_t>(expected_, 1, kMaxCells);
+    const size_t cells = std::clamp<size_t>(expected_, 1, Slab::max_cells());
     slab_ = Slab::create(cells);
     expected_ -= std::min(expected_, cells);
     capacity_ = cells;

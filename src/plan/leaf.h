@@ -6,7 +6,8 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <vector>
+
+#include "plan/recycled.h"
 
 namespace mtc {
 
@@ -81,8 +82,8 @@ class LeafList {
   void append_dims(c10::IntArrayRef values);
   bool append_strides(const ArrayView& array, const Leaf& leaf, bool row_major);
 
-  std::vector<Leaf> leaves_;
-  std::vector<int64_t> dims_;
+  RecycledVector<Leaf> leaves_;
+  RecycledVector<int64_t> dims_;
   size_t dims_used_ = 0;
 };
 
