@@ -71,6 +71,7 @@ add_library(mtc_core OBJECT
   src/engine/results.cpp
   src/engine/sender.cpp
   src/engine/settings.cpp
+  src/engine/stager.cpp
   src/engine/tensor_maker.cpp
   src/engine/transfer.cpp)
 target_include_directories(mtc_core PUBLIC src)

@@ -7,9 +7,21 @@
 #include "plan/limits.h"
 
 namespace mtc {
+namespace {
+
+constexpr int64_t kBestBlockBytes = 4 * kMiB;
+constexpr size_t kMinBlocks = 4;
+// Enough to fill some while the others are on the bus.
+constexpr size_t kMaxBlocks = 16;
+
+}  // namespace
+
+StagingPool::StagingPool(int64_t cap_bytes)
+    : block_bytes_(
+          std::clamp(cap_bytes / int64_t{kMinBlocks} / kMiB * kMiB, kMiB, kBestBlockBytes)),
+      max_blocks_(std::clamp<size_t>(cap_bytes / block_bytes_, 1, kMaxBlocks)) {}
 
 void StagingPool::reserve(Device& device, size_t slices) {
-  constexpr size_t kMinBlocks = 4;
   const size_t wanted = std::min(max_blocks_, std::max(kMinBlocks, std::bit_ceil(2 * slices)));
   const auto missing = [&] {
     const std::scoped_lock lock(mutex_);
@@ -24,18 +36,18 @@ void StagingPool::reserve(Device& device, size_t slices) {
   if (count == 0) {
     return;
   }
-  c10::DataPtr slab = device.allocate_staging(static_cast<int64_t>(count) * kSliceBytes);
+  c10::DataPtr slab = device.allocate_staging(static_cast<int64_t>(count) * block_bytes_);
   auto* data = static_cast<std::byte*>(slab.get());
   const std::scoped_lock lock(mutex_);
   free_.reserve(wanted);
   slabs_.push_back(std::move(slab));
   for (size_t block = 0; block < count; ++block) {
-    free_.push_back(data + (block * kSliceBytes));
+    free_.push_back(data + (block * block_bytes_));
   }
   blocks_ = wanted;
 }
 
-StagingPool::Block StagingPool::acquire() {
+std::byte* StagingPool::acquire() {
   for (Backoff backoff;; backoff.pause()) {
     const std::scoped_lock lock(mutex_);
     while (!in_flight_.empty() && in_flight_.front().event->done()) {
@@ -45,7 +57,7 @@ StagingPool::Block StagingPool::acquire() {
     if (!free_.empty()) {
       std::byte* data = free_.back();
       free_.pop_back();
-      return {*this, data};
+      return data;
     }
   }
 }
@@ -61,7 +73,7 @@ void StagingPool::release(std::byte* data, EventPtr read_until) {
 
 int64_t StagingPool::bytes() const {
   const std::scoped_lock lock(mutex_);
-  return static_cast<int64_t>(blocks_) * kSliceBytes;
+  return static_cast<int64_t>(blocks_) * block_bytes_;
 }
 
 }  // namespace mtc

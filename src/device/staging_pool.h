@@ -10,14 +10,15 @@
 
 namespace mtc {
 
-// Pinned blocks of kSliceBytes, shared by all threads and devices. Its size depends on the largest
+// Pinned blocks of one size, shared by all threads and devices. Their number depends on the largest
 // transfer so far and never on timing, so it stops growing after warm-up.
 class StagingPool {
  public:
-  // One block, held by one thread from filling it to sending it.
+  // One block, held from filling it to sending it.
   class Block {
    public:
-    Block(StagingPool& pool, std::byte* data) : pool_(&pool), data_(data) {}
+    // Follows a reserve(). Blocks go to Lane::kFree alone, so a wait here lasts one slice's copy.
+    explicit Block(StagingPool& pool) : pool_(&pool), data_(pool.acquire()) {}
     ~Block() { pool_->release(data_, std::move(read_until_)); }
     Block(const Block&) = delete;
     Block& operator=(const Block&) = delete;
@@ -32,14 +33,13 @@ class StagingPool {
     EventPtr read_until_;
   };
 
-  explicit StagingPool(size_t max_blocks) : max_blocks_(max_blocks) {}
+  // The cap is a whole number of MiB.
+  explicit StagingPool(int64_t cap_bytes);
 
   // Grows the pool to suit a transfer of this many slices.
   void reserve(Device& device, size_t slices);
 
-  // Follows a reserve(). Blocks go to Lane::kFree alone, so a wait here lasts one slice's copy.
-  Block acquire();
-
+  int64_t block_bytes() const { return block_bytes_; }
   int64_t bytes() const;
 
  private:
@@ -48,8 +48,10 @@ class StagingPool {
     EventPtr event;
   };
 
+  std::byte* acquire();
   void release(std::byte* data, EventPtr read_until);
 
+  const int64_t block_bytes_;
   const size_t max_blocks_;
   std::mutex growth_;
   mutable std::mutex mutex_;

@@ -3,20 +3,9 @@
 #include <algorithm>
 #include <system_error>
 
-#include "plan/limits.h"
-
 namespace mtc {
-namespace {
 
-// Enough for every thread to fill one block while its earlier ones are on the bus.
-size_t staging_blocks(const Settings& settings) {
-  const int64_t useful = std::max(16, 4 * settings.threads);
-  return std::clamp<int64_t>(settings.staging_cap_bytes / kSliceBytes, 1, useful);
-}
-
-}  // namespace
-
-Engine::Engine(Settings settings) : settings_(settings), pool_(staging_blocks(settings)) {}
+Engine::Engine(Settings settings) : settings_(settings), pool_(settings.staging_cap_bytes) {}
 
 std::shared_ptr<Flow> Engine::flow() {
   const std::scoped_lock lock(mutex_);

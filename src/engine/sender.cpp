@@ -5,20 +5,12 @@
 #include "plan/limits.h"
 
 namespace mtc {
-namespace {
-
-// A lone thread sends this much at a time, so that the bus works while it stages the rest.
-constexpr int64_t kEagerSpanBytes = 192 * kKiB;
-
-}  // namespace
 
 Sender::Sender(const Request& request, const Layout& layout, StagingPool& pool, bool cheap)
     : request_(&request),
       layout_(&layout),
-      pool_(&pool),
       target_(request.target.device),
-      stores_(cheap && target_->is_host() ? Stores::kCached : Stores::kStreaming),
-      slices_(kSliceBytes, cheap ? kEagerSpanBytes : kSliceBytes) {}
+      stager_(request, layout, pool, cheap) {}
 
 void Sender::begin(const Producers& producers, Results& results) {
   const std::vector<Buffer>& buffers = layout_->buffers();
@@ -34,7 +26,7 @@ void Sender::begin(const Producers& producers, Results& results) {
     if (request_->leaves[buffers[index].first_leaf].origin == Origin::kDevice) {
       download(index, producers);
     } else if (!upload_in_place(index, producers)) {
-      slices_.add(request_->leaves, *layout_, index);
+      stager_.add(index);
     }
   }
   for (const UsedLane& used : lanes_) {
@@ -42,7 +34,8 @@ void Sender::begin(const Producers& producers, Results& results) {
       used.lane.device->copy_ranges(used.gathers, used.lane.stream);
     }
   }
-  if (slices() > 0 && !target_->is_host()) {
+  stager_.plan(buffers_);
+  if (steps() > 0 && !target_->is_host()) {
     use(*target_, Lane::kFree, producers);
   }
 }
@@ -119,71 +112,20 @@ void Sender::plan_scatter(Results& results) {
   carriers_ = results.take_carriers(*layout_);
 }
 
-void Sender::fill(const Span& span, std::byte* into) const {
-  if (request_->file) {
-    const Leaf& leaf = request_->leaves[span.first_leaf];
-    request_->file->read(leaf.file_offset + span.offset, into, span.bytes);
-  } else {
-    fill_span(request_->leaves, *layout_, span, into, stores_);
-  }
-}
-
-void Sender::stage_and_send(std::span<const Span> spans, std::byte* staging) const {
-  for (const Span& span : spans) {
-    fill(span, staging + span.staged_at);
-    target_->copy(buffers_[span.buffer] + span.offset, staging + span.staged_at, span.bytes,
-                  target_->stream(Lane::kFree));
-  }
-}
-
-void Sender::send(size_t slice) {
-  const std::span<const Span> spans = slices_[slice];
-  if (target_->is_host()) {
-    for (const Span& span : spans) {
-      fill(span, buffers_[span.buffer] + span.offset);
-    }
-    return;
-  }
-  const c10::Stream stream = target_->stream(Lane::kFree);
-  // If a copy fails, the earlier ones must end before their memory goes.
-  const auto send_from = [&](std::byte* staging) {
-    try {
-      stage_and_send(spans, staging);
-      return target_->record(stream);
-    } catch (...) {
-      target_->drain(stream);
-      throw;
-    }
-  };
-  if (!request_->options.pinned_staging) {
-    std::vector<std::byte> scratch(spans.back().staged_at + spans.back().bytes);
-    send_from(scratch.data());
-    target_->drain(stream);
-    return;
-  }
-  pool_->reserve(*target_, slices());
-  StagingPool::Block block = pool_->acquire();
-  EventPtr sent = send_from(block.data());
-  if (slices() == 1) {
-    only_slice_sent_ = sent;
-  }
-  block.read_until(std::move(sent));
-}
-
 void Sender::scatter() {
   if (!scatters_.empty()) {
-    only_slice_sent_.reset();
     target_->copy_ranges(scatters_, target_->stream(Lane::kFree));
   }
 }
 
 void Sender::finish() {
   carriers_.clear();  // Only the free lane reuses them, and its work is in order.
+  const EventPtr last_sent = scatters_.empty() ? stager_.only_slice_sent() : nullptr;
   try {
     for (UsedLane& used : lanes_) {
       const auto& [device, stream] = used.lane;
-      const bool marked = only_slice_sent_ && stream == device->stream(Lane::kFree);
-      used.end = marked ? only_slice_sent_ : device->record(stream);
+      const bool marked = last_sent && stream == device->stream(Lane::kFree);
+      used.end = marked ? last_sent : device->record(stream);
     }
   } catch (...) {
     drain();

@@ -8,22 +8,20 @@
 #include "engine/producers.h"
 #include "engine/request.h"
 #include "engine/results.h"
-#include "plan/gather.h"
+#include "engine/stager.h"
 #include "plan/layout.h"
-#include "plan/slices.h"
 
 namespace mtc {
 
-// Moves one transfer's bytes. begin() and finish() run alone; between them, threads send slices.
+// Moves one transfer's bytes. begin() and finish() run alone; between them, threads take steps.
 class Sender {
  public:
-  // `cheap` is for a transfer that one thread sends from its cache.
   Sender(const Request& request, const Layout& layout, StagingPool& pool, bool cheap);
 
-  // Starts the copies that need no staging, and cuts the rest into slices.
+  // Starts the copies that need no staging, and cuts the rest into steps.
   void begin(const Producers& producers, Results& results);
-  size_t slices() const { return slices_.size(); }
-  void send(size_t slice);
+  size_t steps() const { return stager_.steps(); }
+  void step(size_t step) { stager_.step(step); }
   void scatter();
   // Marks the end of all that was queued, also after a failure. If it throws, nothing is queued.
   void finish();
@@ -48,21 +46,15 @@ class Sender {
   void download(uint32_t buffer, const Producers& producers);
   bool upload_in_place(uint32_t buffer, const Producers& producers);
   void plan_scatter(Results& results);
-  void fill(const Span& span, std::byte* into) const;
-  void stage_and_send(std::span<const Span> spans, std::byte* staging) const;
 
   const Request* request_;
   const Layout* layout_;
-  StagingPool* pool_;
   Device* target_;
-  Stores stores_;
-  Slices slices_;
+  Stager stager_;
   std::vector<std::byte*> buffers_;
   std::vector<c10::Storage> carriers_;
   RecycledVector<Range> scatters_;
   c10::SmallVector<UsedLane, 2> lanes_;
-  // The event of a transfer's only slice also marks the end of the free lane.
-  EventPtr only_slice_sent_;
   bool reads_in_place_ = false;
 };
 

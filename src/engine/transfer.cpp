@@ -10,6 +10,7 @@ namespace mtc {
 namespace {
 
 constexpr size_t kTensorsPerStep = 1024;
+constexpr int64_t kCheapBytes = kMiB;
 
 // The bytes that the CPU copies, or has to find fresh memory for.
 int64_t handled_bytes(const Request& request) {
@@ -32,7 +33,7 @@ bool is_cheap_to_open(const Request& request) {
   }
   // Pinning results takes long, and so does a direct copy from or to pageable memory.
   const bool quick = !request.target.device->is_host() && request.options.pinned_staging;
-  return quick || handled_bytes(request) <= kSliceBytes;
+  return quick || handled_bytes(request) <= kCheapBytes;
 }
 
 }  // namespace
@@ -41,7 +42,7 @@ Transfer::Transfer(Request request, StagingPool& pool)
     : request_(std::move(request)),
       producers_(request_),
       opens_cheaply_(!producers_.gates_host() && is_cheap_to_open(request_)),
-      cheap_(opens_cheaply_ && handled_bytes(request_) <= kSliceBytes),
+      cheap_(opens_cheaply_ && handled_bytes(request_) <= kCheapBytes),
       sender_(request_, layout_, pool, cheap_) {
   // Only the caller's own thread can be sure that its stream is not being captured.
   request_.prefer_callers_pool &= opens_cheaply_ || request_.file != nullptr;
@@ -94,10 +95,10 @@ size_t Transfer::open() noexcept {
     layout_ = Layout(request_.leaves, request_.options);
     results_ = Results(request_, layout_);
     sender_.begin(producers_, results_);
-    slice_steps_ = sender_.slices();
+    staging_steps_ = sender_.steps();
     tensor_steps_ = (request_.leaves.size() + kTensorsPerStep - 1) / kTensorsPerStep;
   });
-  const size_t steps = slice_steps_ + tensor_steps_;
+  const size_t steps = staging_steps_ + tensor_steps_;
   steps_left_.store(steps);
   tensor_steps_left_.store(tensor_steps_);
   if (steps == 0) {
@@ -112,7 +113,7 @@ bool Transfer::step() noexcept {
   if (phase_.load() < Phase::kOpen) {
     return false;
   }
-  const size_t steps = slice_steps_ + tensor_steps_;
+  const size_t steps = staging_steps_ + tensor_steps_;
   size_t step = next_step_.fetch_add(1);
   if (step >= steps) {
     return false;
@@ -136,7 +137,7 @@ bool Transfer::step() noexcept {
     attempt([&] {
       const TraceRange range("mtc_loader::stage");
       const auto visit = request_.target.device->visit();
-      sender_.send(step - tensor_steps_);
+      sender_.step(step - tensor_steps_);
     });
   }
   if (steps_left_.fetch_sub(1) == 1) {

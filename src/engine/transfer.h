@@ -72,7 +72,7 @@ class Transfer {
   Results results_;
   Sender sender_;
 
-  size_t slice_steps_ = 0;
+  size_t staging_steps_ = 0;
   size_t tensor_steps_ = 0;
   Deadline opened_at_;
   Deadline sent_at_;

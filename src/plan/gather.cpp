@@ -125,7 +125,7 @@ void swap_bytes(const Leaf& leaf, std::byte* data, int64_t bytes) {
 
 void gather(const LeafList& leaves, const Leaf& leaf, int64_t begin, int64_t end, std::byte* into,
             Stores stores) {
-  constexpr int64_t kWorthStreaming = 16 * kKiB;
+  constexpr int64_t kWorthStreaming = 32 * kKiB;
   const int64_t bytes = end - begin;
   if (bytes == 0) {
     return;

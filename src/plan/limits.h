@@ -14,9 +14,6 @@ inline constexpr int64_t kMaxPackedLeafBytes = 256 * kKiB;
 // The widest gap between two packed leaves.
 inline constexpr int64_t kMaxPaddingBytes = 64 * kKiB;
 
-// The unit of parallel staging, and the size of one block of the staging pool.
-inline constexpr int64_t kSliceBytes = kMiB;
-
 // Input past these limits is refused.
 inline constexpr size_t kMaxNesting = 1000;
 inline constexpr size_t kMaxLeaves = size_t{1} << 20;

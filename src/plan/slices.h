@@ -10,7 +10,7 @@
 
 namespace mtc {
 
-// A range of one buffer that is filled and sent in one go. It never splits an element.
+// A range of one buffer that one thread fills in one go. It never splits an element.
 struct Span {
   uint32_t buffer;
   // The first leaf that ends past `offset`.
@@ -21,7 +21,8 @@ struct Span {
   int64_t staged_at;
 };
 
-// Cuts buffers into slices: runs of spans that fit one staging block, and that one thread fills.
+// Cuts buffers into slices: runs of spans that fit one staging block. In a slice, the spans of
+// one buffer are adjacent.
 class Slices {
  public:
   // Both sizes are multiples of 64.
@@ -37,7 +38,7 @@ class Slices {
   int64_t slice_bytes_;
   int64_t span_bytes_;
   int64_t room_ = 0;
-  std::vector<Span> spans_;
+  RecycledVector<Span> spans_;
   std::vector<size_t> starts_;
 };
 

@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kLine = 64;
 constexpr size_t kPage = 4096;
 // The hardware prefetcher follows one stream a page, so several pages are copied side by side.
-constexpr size_t kPagesAtOnce = 4;
+constexpr size_t kPagesAtOnce = 8;
 constexpr size_t kBlock = kPage * kPagesAtOnce;
 
 // Copies whole blocks to a destination that is aligned to a cache line.
@@ -32,7 +32,6 @@ constexpr size_t line_offset(size_t line) {
 [[gnu::target("avx512f")]] void copy_avx512(std::byte* into, const std::byte* from, size_t bytes) {
   for (size_t line = 0; line < bytes / kLine; ++line) {
     const size_t at = line_offset(line);
-    _mm_prefetch(from + std::min(at + kBlock, bytes), _MM_HINT_T1);
     _mm512_stream_si512(reinterpret_cast<__m512i*>(into + at), _mm512_loadu_si512(from + at));
   }
   _mm_sfence();
@@ -43,7 +42,6 @@ constexpr size_t line_offset(size_t line) {
     const size_t at = line_offset(line);
     const auto* source = reinterpret_cast<const __m256i*>(from + at);
     auto* target = reinterpret_cast<__m256i*>(into + at);
-    _mm_prefetch(from + std::min(at + kBlock, bytes), _MM_HINT_T1);
     _mm256_stream_si256(target, _mm256_loadu_si256(source));
     _mm256_stream_si256(target + 1, _mm256_loadu_si256(source + 1));
   }

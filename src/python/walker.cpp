@@ -23,12 +23,15 @@ bool is_builtin_scalar(PyObject* object) {
          type == &PyBool_Type || type == &PyBytes_Type || object == Py_None;
 }
 
-template <typename T>
-void prefetch(const T* object) {
-  constexpr uintptr_t kCacheLine = 64;
+constexpr size_t kCacheLine = 64;
+
+// The object need not start on a cache line.
+template <size_t kBytes>
+void prefetch(const void* object) {
   const auto start = reinterpret_cast<uintptr_t>(object);
-  for (uintptr_t offset = 0; offset < sizeof(T); offset += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(start + offset));  // NOLINT(*-int-to-ptr)
+  for (size_t offset = 0; offset < kBytes + kCacheLine; offset += kCacheLine) {
+    const uintptr_t address = start + std::min(offset, kBytes - 1);
+    __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(*-int-to-ptr)
   }
 }
 
@@ -116,7 +119,7 @@ class Walker {
   // groups, link by link, lets the misses overlap.
   void defer_tensor(PyObject* object) {
     const c10::TensorImpl* tensor = tensor_of(object).unsafeGetTensorImpl();
-    prefetch(tensor);
+    prefetch<sizeof(c10::TensorImpl)>(tensor);
     pending_.push_back({.node = current_, .tensor = tensor});
     if (pending_.size() == kMaxPending) {
       visit_pending();
@@ -126,8 +129,7 @@ class Walker {
   // Comes before any other leaf is added, which keeps the leaves in order.
   void visit_pending() {
     for (const Pending& pending : pending_) {
-      const auto* storage = pending.tensor->unsafe_storage().unsafeGetStorageImpl();
-      prefetch(storage);
+      prefetch<kCacheLine>(pending.tensor->unsafe_storage().unsafeGetStorageImpl());
     }
     const size_t resume = current_;
     for (const Pending& pending : pending_) {
@@ -164,12 +166,12 @@ class Walker {
 
   // `items` is a list or a tuple. `keys` is null, or a tuple of the same length.
   void visit_items(PyObject* container, const py::object& items, py::handle keys) {
-    constexpr Py_ssize_t kLookAhead = 2;
+    constexpr Py_ssize_t kLookAhead = 8;
     const Py_ssize_t count = Py_SIZE(items.ptr());
     enter(container, count);
-    for (Py_ssize_t index = 0; index < count; ++index) {
-      if (index + kLookAhead < count) {
-        __builtin_prefetch(PySequence_Fast_GET_ITEM(items.ptr(), index + kLookAhead));
+    for (Py_ssize_t index = 0, ahead = 0; index < count; ++index) {
+      for (; ahead < std::min(index + kLookAhead, count); ++ahead) {
+        __builtin_prefetch(PySequence_Fast_GET_ITEM(items.ptr(), ahead));
       }
       visit(PySequence_Fast_GET_ITEM(items.ptr(), index),
             keys ? PyTuple_GET_ITEM(keys.ptr(), index) : nullptr);

@@ -48,7 +48,7 @@ TEST(Recycled, NeverLendsOneBlockTwice) {
 
 TEST(StreamCopy, CopiesExactlyItsRangeAtAnyAlignment) {
   const std::vector<std::byte> source = noise(70'000);
-  for (const ptrdiff_t bytes : {0, 1, 63, 16'384, 16'447, 65'536}) {
+  for (const ptrdiff_t bytes : {0, 1, 63, 32'768, 32'831, 65'536}) {
     for (const ptrdiff_t shift : {0, 1, 17, 48}) {
       std::vector<std::byte> got(source.size());
       std::vector<std::byte> expected(source.size());

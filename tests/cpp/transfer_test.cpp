@@ -37,6 +37,17 @@ TEST_F(TransferTest, SmallLeavesCrossInOneCopyOnTheCallersThread) {
   expect_arrives(batch, transfer);
 }
 
+TEST_F(TransferTest, SlicesThatThreadsShareCrossInOneCopyEach) {
+  Engine roomy({.threads = 4, .staging_cap_bytes = 16 * kMiB});
+  Batch batch;
+  batch.add((20 * kMiB) + 1);
+  const auto transfer = roomy.start(batch.request(gpu, gpu), true);
+  roomy.advance(transfer, Phase::kDone);
+  EXPECT_EQ(gpu.copies(), 6);
+  EXPECT_EQ(roomy.staging_bytes(), 16 * kMiB);
+  expect_arrives(batch, transfer);
+}
+
 TEST_F(TransferTest, ALargePinnedSourceIsNotStaged) {
   Batch batch;
   Batch::Array& array = batch.add(3 * kMiB);
