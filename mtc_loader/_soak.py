@@ -16,6 +16,9 @@ from ._prefetcher import Prefetcher
 
 _DTYPES = (torch.uint8, torch.float16, torch.float32, torch.int64, torch.complex128)
 _MIB = 1024 * 1024
+_SMALL_BYTES, _LARGE_BYTES, _MOST_TENSORS = 4096, 6 * _MIB, 12
+# Pools grow to suit the largest batch. Batches below this index are that large, for the warm-up.
+_LARGEST_BELOW = 100
 
 
 class _RandomBatches(Dataset[Any]):
@@ -24,21 +27,27 @@ class _RandomBatches(Dataset[Any]):
     def __init__(self, seed: int) -> None:
         self._seed = seed
         self._noise = torch.from_numpy(
-            np.random.default_rng(seed).integers(256, size=8 * _MIB, dtype="u1")
+            np.random.default_rng(seed).integers(256, size=2 * _LARGE_BYTES, dtype="u1")
         )
 
     def __len__(self) -> int:
         return 1 << 24
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        if index < _LARGEST_BELOW:
+            largest = self._noise[index : index + _LARGE_BYTES + _MOST_TENSORS * _SMALL_BYTES]
+            return {"index": index, "tensors": [largest]}
         draw = random.Random(self._seed << 24 | index)
         if draw.random() < 0.002:
             time.sleep(0.003)
-        return {"index": index, "tensors": [self._tensor(draw) for _ in range(draw.randint(1, 12))]}
+        limits = [_SMALL_BYTES] * draw.randint(1, _MOST_TENSORS)
+        if draw.random() < 0.03:
+            limits[draw.randrange(len(limits))] = _LARGE_BYTES
+        return {"index": index, "tensors": [self._tensor(draw, limit) for limit in limits]}
 
-    def _tensor(self, draw: random.Random) -> torch.Tensor:
+    def _tensor(self, draw: random.Random, most_bytes: int) -> torch.Tensor:
         dtype = draw.choice(_DTYPES)
-        rows = draw.randrange(3 * _MIB if draw.random() < 0.01 else 4096) // (4 * dtype.itemsize)
+        rows = draw.randrange(most_bytes) // (4 * dtype.itemsize)
         start = 16 * draw.randrange(_MIB // 4)
         tensor = self._noise[start : start + rows * 4 * dtype.itemsize].view(dtype).view(rows, 4)
         style = draw.random()
@@ -88,12 +97,15 @@ def soak(batches: int, device: torch.device, workers: int, seed: int) -> bool:
     ]
     done = mismatches = reports = 0
     with tqdm(total=batches, unit="batch", disable=None) as progress:
-        for prefetcher in itertools.cycle(prefetchers):
+        for epoch, prefetcher in enumerate(itertools.cycle(prefetchers)):
             if done == batches:
                 break
             length = min(batches - done, draw.randint(1, max(1, min(4000, batches // 10))))
             extra = draw.choice((0, 50))  # With extra batches, the epoch ends in a break.
             indexes[:] = draw.sample(range(len(dataset)), length + extra)
+            if epoch < 2 * len(prefetchers):
+                length = min(length, _LARGEST_BELOW // 2)
+                indexes[:] = range(length + extra)
             for batch, index in zip(prefetcher, indexes[:length], strict=False):
                 if device.type == "cuda" and draw.random() < 0.02:
                     torch.cuda._sleep(draw.randrange(2_000_000))
