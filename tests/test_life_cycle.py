@@ -51,6 +51,8 @@ def test_exit_is_quiet(device, ending):
 INTERRUPT = """
         import pytest
         def interrupted(wait):
+            # A background job inherits an ignored SIGINT.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
             pytest.raises(KeyboardInterrupt, wait)
 """
@@ -252,5 +254,5 @@ def test_out_of_memory_arrives_in_its_place_with_its_path():
 
 
 def test_the_soak_command_finds_no_mismatch(device):
-    done = run_python("-m", "mtc_loader", "soak", "--batches", 400, "--device", device)
-    assert "400 batches, 0 mismatches" in done.stdout
+    done = run_python("-m", "mtc_loader", "soak", "--batches", 2000, "--device", device)
+    assert "2000 batches, 0 mismatches" in done.stdout

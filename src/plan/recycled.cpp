@@ -14,7 +14,7 @@ constexpr size_t kSmallest = 1024;
 constexpr size_t kSizes = 10;
 constexpr size_t kLargest = kSmallest << (kSizes - 1);
 #ifdef __SANITIZE_ADDRESS__
-constexpr size_t kMostOfOneSize = 0;  // Keeping a block would hide a use after its free.
+constexpr size_t kMostOfOneSize = 0;  // Keeping a block would hide overflows and late uses.
 #else
 constexpr size_t kMostOfOneSize = 32;
 #endif
@@ -22,7 +22,7 @@ constexpr size_t kMostOfOneSize = 32;
 using Spare = std::atomic<void*>;
 
 bool is_kept(size_t bytes) {
-  return bytes > kSmallest / 2 && bytes <= kLargest;
+  return kMostOfOneSize > 0 && bytes > kSmallest / 2 && bytes <= kLargest;
 }
 
 // The places for spare blocks of one size, which is a power of two.
