@@ -27,7 +27,7 @@ c10::DispatchKeySet dispatch_keys(c10::Device device, bool inference_mode) {
 class TensorMaker::Slab {
  public:
   // A tensor that is kept keeps its slab, so slabs stay small.
-  static constexpr size_t max_cells() { return (8 * kKiB - sizeof(Slab)) / kCellBytes; }
+  static constexpr size_t max_cells() { return ((8 * kKiB) - sizeof(Slab)) / kCellBytes; }
 
   static Slab* create(size_t cells) { return new (take_recycled(bytes_for(cells))) Slab(cells); }
 
