@@ -26,10 +26,11 @@ ENDINGS = {
                 started.set()
                 time.sleep(0.001)
         def copy_for_ever(batch):
+            kept = []  # PyTorch itself aborts if a daemon thread frees a tensor during exit.
             while True:
-                start_copy(batch, device).get()
+                kept.append(start_copy(batch, device).get())
         started = threading.Event()
-        for batch in ([np.ones(3), Slow()], np.ones(MIB)):
+        for batch in ([np.ones(3), Slow()], np.ones(MIB // 4)):
             threading.Thread(target=copy_for_ever, args=[batch], daemon=True).start()
         started.wait()
     """,
