@@ -151,7 +151,8 @@ def test_a_killed_trainer_leaves_no_worker_and_no_segment():
         ours, theirs = torch.multiprocessing.Pipe()
         if os.fork() == 0:
             batches = iter(Prefetcher(worker_loader([torch.ones(MIB)] * 99, 2), "cpu"))
-            next(batches)
+            # One from each: a worker that starts after its parent's death never notices it.
+            next(batches), next(batches)
             theirs.send([child.pid for child in psutil.Process().children()])
             os.kill(os.getpid(), signal.SIGKILL)
         workers = ours.recv()
