@@ -12,6 +12,7 @@ import torch
 from ._extension import _C
 from ._hand_off import Packet, receiving_packets
 from ._options import cuda_is_usable
+from ._pinning import next_for_upload, pins_in_next
 from ._source import Source, comes_from_workers
 
 
@@ -54,6 +55,7 @@ class Feed:
         self._iterator: Iterator[Any] | None = iterator
         self._fresh = comes_from_workers(iterator)
         self._pins = source.pins
+        self._skips_pinning = device.type == "cuda" and source.stages_all and pins_in_next(iterator)
         tuned = device.type in ("cpu", "cuda")
         self._selection = source.selection if self._fresh and tuned else None
         # Copies that may still be reading their sources, oldest first.
@@ -109,6 +111,8 @@ class Feed:
         if self._selection is not None:
             with receiving_packets(self._selection):
                 return next(iterator)
+        if self._skips_pinning:
+            return next_for_upload(iterator)
         # A subclass whose __iter__ is a generator starts its workers only now.
         with self._source.packing() if self.pulled == 1 else contextlib.nullcontext():
             return next(iterator)

@@ -65,6 +65,11 @@ class Source:
         return self.is_loader and bool(self.iterable.pin_memory) and torch.cuda.is_available()
 
     @property
+    def stages_all(self) -> bool:
+        """Whether an upload takes every plain tensor through pinned memory of our own."""
+        return bool(self._options.use_pinned_staging) and not self._options.exclude
+
+    @property
     def selection(self) -> Selection | None:
         return self.channel.selection if self.channel else None
 

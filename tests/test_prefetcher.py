@@ -244,3 +244,35 @@ def test_stages_show_in_the_profiler(device):
         list(Prefetcher(numbered(1), device, background=False))
     stages = {f"mtc_loader::{s}" for s in ("walk", "plan", "stage", "make_tensors", "rebuild")}
     assert stages <= {event.name for event in profile.events()}
+
+
+class Pinnable:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def pin_memory(self):
+        return Pinnable(self.tensor.pin_memory())
+
+
+@pytest.mark.gpu
+@both_modes
+def test_a_loader_without_workers_pins_only_what_is_not_uploaded(background, monkeypatch):
+    buffer, small = torch.empty(MIB), torch.empty(3)
+
+    class Refilling:
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            return {"x": [buffer.fill_(index)], "kept": (Pinnable(small.fill_(index)),)}
+
+    pinned, pin = [], torch.Tensor.pin_memory
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda t: pinned.append(len(t)) or pin(t))
+    loader = worker_loader(Refilling(), workers=0, pin_memory=True)
+    batches = list(Prefetcher(loader, "cuda", background=background))
+    assert pinned == [3] * 6
+    for index, batch in enumerate(batches):
+        assert_same(batch["x"], [torch.full((MIB,), float(index), device="cuda")])
+        assert batch["kept"][0].tensor.tolist() == [index] * 3
+    assert next(iter(Prefetcher(loader, "cuda", exclude="x")))["x"][0].is_pinned()
+    assert next(iter(Prefetcher(loader, "cpu")))["kept"][0].tensor.is_pinned()
