@@ -1,6 +1,7 @@
 """A Lightning fit with a 20 ms step, with and without the callback."""
 
 import logging
+import statistics
 import warnings
 from collections.abc import Iterator
 from time import perf_counter
@@ -14,6 +15,7 @@ from .timing import Bench, gpu_stall
 from .workers import loader_of
 
 _WARM_UP = 12
+_STEPS = 24
 
 
 def fits(bench: Bench) -> Iterator[Table]:
@@ -26,10 +28,14 @@ def fits(bench: Bench) -> Iterator[Table]:
         logging.getLogger(name).setLevel(logging.ERROR)
     table = Table("Lightning fit with a 20 ms step", "ms a step")
     for name, workers in (("detection", 4), ("detection", 0), ("tokens", 4)):
-        loader = loader_of(name, workers, gpu=True, length=_WARM_UP + 6 * bench.rounds)
+        loader = loader_of(name, workers, gpu=True, length=_WARM_UP + _STEPS)
+        ours, plain = [], []
+        for _ in range(bench.rounds):
+            ours.append(_fit(bench, lightning, loader, [PrefetchCallback()]))
+            plain.append(_fit(bench, lightning, loader, []))
         table.rows[f"{name}, {workers} workers"] = {
-            OURS: _fit(bench, lightning, loader, [PrefetchCallback()]),
-            "without the callback": _fit(bench, lightning, loader, []),
+            OURS: statistics.median(ours),
+            "without the callback": statistics.median(plain),
         }
     yield table
 
