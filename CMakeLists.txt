@@ -87,6 +87,7 @@ if(MTC_EXTENSION)
     src/python/file_arrays.cpp
     src/python/hand_off.cpp
     src/python/module.cpp
+    src/python/permits.cpp
     src/python/runtime.cpp
     src/python/tensor_object.cpp
     src/python/tree.cpp

@@ -15,6 +15,8 @@ from ._stats import PrefetchStats
 
 # How long a reader may be held by its source before it is left behind, in seconds.
 PATIENCE = 1.0
+# The longest that a reader with batches in hand lets the consumer go first, in seconds.
+_LONGEST_HEAD_START = 0.002
 
 _EPOCHS: "weakref.WeakSet[Epoch]" = weakref.WeakSet()
 
@@ -71,10 +73,10 @@ class Epoch:
             batch = self._open(entry)
         except BaseException as error:
             if entry.error is not None or isinstance(error, Exception):
-                self._pass(entry)
+                self._pass(entry, 0.0)
             del entry  # It holds the error, whose traceback holds this frame.
             raise
-        self._pass(entry)
+        self._pass(entry, self._head_start(began))
         self._count(entry, began)
         return batch
 
@@ -149,11 +151,17 @@ class Epoch:
         finally:
             del entry
 
-    def _pass(self, entry: Entry) -> None:
+    def _head_start(self, now: float) -> float:
+        """The GPU may be idle until the step's first launch, which the reader would hold up."""
+        if self._delivered_at is None or self._entries.empty():
+            return 0.0
+        return min((now - self._delivered_at) / 8, _LONGEST_HEAD_START)
+
+    def _pass(self, entry: Entry, head_start: float) -> None:
         self._head = None
         self.snapshot = entry.snapshot or self.snapshot
         if self._reader is not None:
-            self._reader.permit()
+            self._reader.permit(head_start)
 
     def _count(self, entry: Entry, began: float) -> None:
         assert entry.copy is not None

@@ -64,7 +64,7 @@ class Reader:
         self._entries = entries
         self._limit = limit
         self._stopping = False
-        self._permits: SimpleQueue[None] = SimpleQueue()
+        self._permits = _C.Permits()
         for _ in range(permits):
             self.permit()
         self._thread = threading.Thread(
@@ -75,8 +75,9 @@ class Reader:
         )
         self._thread.start()
 
-    def permit(self) -> None:
-        self._permits.put(None)
+    def permit(self, delay: float = 0.0) -> None:
+        """Allows one more pull, which leaves the GIL alone for `delay` seconds."""
+        self._permits.give(delay)
 
     def stop(self, patience: float | None) -> None:
         """Waits for the thread to leave, unless its source holds it for longer than `patience`."""
@@ -99,7 +100,7 @@ class Reader:
             self._entries.put(None)
 
     def _read_one(self) -> bool:
-        self._permits.get()
+        self._permits.take()
         if self._stopping:
             return False
         entry = self._feed.pull()

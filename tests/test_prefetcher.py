@@ -11,6 +11,7 @@ from support import MIB, assert_same, by_to, eventually, readers, worker_loader
 from torch.utils.data import DataLoader
 
 from mtc_loader import Prefetcher, PrefetchStats
+from mtc_loader._reader import Reader
 
 both_modes = pytest.mark.parametrize("background", [True, False])
 
@@ -82,6 +83,24 @@ def test_it_reads_depth_batches_ahead_from_the_first_next_on(background):
     caller, reader = source.threads
     assert caller is threading.current_thread()
     assert (reader is not caller) == background
+
+
+def test_only_a_reader_with_a_batch_in_hand_gives_the_step_a_head_start(monkeypatch):
+    delays, clock = [], itertools.count()
+    monkeypatch.setattr("mtc_loader._epoch.perf_counter", lambda: next(clock))
+    permit = Reader.permit
+    monkeypatch.setattr(
+        Reader, "permit", lambda self, delay=0: delays.append(delay) or permit(self, delay)
+    )
+    for depth, expected in ((1, 0), (3, 0.002)):
+        source = Counting()
+        with Prefetcher(source, "cpu", depth=depth) as prefetcher:
+            batches = iter(prefetcher)
+            next(batches)
+            eventually(lambda: source.pulled == depth + 1)  # noqa: B023
+            next(batches)
+            assert delays[-1] == expected
+            eventually(lambda: source.pulled == depth + 2)  # noqa: B023
 
 
 @pytest.mark.parametrize(("background", "here"), [(None, True), (True, False), (False, True)])

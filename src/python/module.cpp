@@ -8,6 +8,7 @@
 #include "python/file_arrays.h"
 #include "python/gil.h"
 #include "python/hand_off.h"
+#include "python/permits.h"
 #include "python/runtime.h"
 #include "python/tensor_object.h"
 
@@ -144,6 +145,11 @@ void bind_contiguity(py::module_& module) {
 }
 
 void bind_runtime(py::module_& module) {
+  py::class_<Permits>(module, "Permits", py::module_local())
+      .def(py::init<>())
+      .def("give", &Permits::give)
+      .def("take", &Permits::take);
+
   module.attr("cuda_version") = cuda_build_version();
   module.attr("tbb_version") = checked_tbb_version();
   module.def("threads", [] { return engine().settings().threads; });
