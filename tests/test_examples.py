@@ -1,6 +1,7 @@
 """The examples, the commands and the manual's code all run."""
 
 import json
+import os
 import re
 
 import pytest
@@ -98,6 +99,10 @@ def test_the_benchmark_times_the_users_loader():
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(
+    any(name.startswith("NV_SANITIZER_") for name in os.environ),
+    reason="the profiler cannot trace a GPU that compute-sanitizer is attached to",
+)
 def test_a_trace_shows_uploads_overlapping_kernels(tmp_path):
     weight = torch.rand(8192, 8192, device="cuda")
     prefetcher = Prefetcher([torch.rand(8 * MIB)] * 8, "cuda")
