@@ -148,10 +148,14 @@ void fill_span(const LeafList& leaves, const Layout& layout, const Span& span, s
   int64_t filled = span.offset;
   uint32_t ahead = span.first_leaf;
   const auto zero_up_to = [&](int64_t offset) {
-    if (offset > filled) {
+    // The usual gap takes one store and no guess. What it zeroes past the gap is written later.
+    constexpr int64_t kUsualGap = 16;
+    if (offset - filled <= kUsualGap && end - filled >= kUsualGap && offset >= filled) {
+      std::memset(into + (filled - span.offset), 0, kUsualGap);
+    } else if (offset > filled) {
       std::memset(into + (filled - span.offset), 0, offset - filled);
-      filled = offset;
     }
+    filled = std::max(filled, offset);
   };
   for (uint32_t index = span.first_leaf; index != kNoLeaf;) {
     const Place& place = layout.place(index);

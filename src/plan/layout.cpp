@@ -3,16 +3,23 @@
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
+#include <array>
 
 namespace mtc {
+namespace {
+
+constexpr uint32_t kNoBuffer = std::numeric_limits<uint32_t>::max();
+
+}  // namespace
 
 Layout::Layout(const LeafList& leaves, const Options& options) {
-  struct OpenBuffer {
-    c10::ScalarType dtype;
+  // The buffer that each dtype is filling. A search would mispredict at every leaf of a mixed
+  // batch.
+  struct OpenBuffers {
     c10::DeviceIndex device;
-    uint32_t index;
+    std::array<uint32_t, c10::NumScalarTypes> by_dtype;
   };
-  c10::SmallVector<OpenBuffer, 8> open;
+  c10::SmallVector<OpenBuffers, 2> open;
   places_.reserve(leaves.size());
   for (uint32_t index = 0; index < leaves.size(); ++index) {
     const Leaf& leaf = leaves[index];
@@ -20,14 +27,15 @@ Layout::Layout(const LeafList& leaves, const Options& options) {
       open_buffer(index, leaf);
       continue;
     }
-    auto* match = std::ranges::find_if(open, [&](const OpenBuffer& candidate) {
-      return candidate.dtype == leaf.dtype && candidate.device == leaf.device;
-    });
-    if (match == open.end()) {
-      open.push_back(
-          {.dtype = leaf.dtype, .device = leaf.device, .index = open_buffer(index, leaf)});
-    } else if (!append(match->index, index, leaf, options)) {
-      match->index = open_buffer(index, leaf);
+    auto* buffers = std::ranges::find(open, leaf.device, &OpenBuffers::device);
+    if (buffers == open.end()) {
+      buffers = &open.emplace_back();
+      buffers->device = leaf.device;
+      buffers->by_dtype.fill(kNoBuffer);
+    }
+    uint32_t& buffer = buffers->by_dtype.at(static_cast<size_t>(leaf.dtype));
+    if (buffer == kNoBuffer || !append(buffer, index, leaf, options)) {
+      buffer = open_buffer(index, leaf);
     }
   }
 }
