@@ -180,16 +180,23 @@ py::object Copy::peek() {
 
 py::object Copy::get() {
   require_own_process();
-  if (!tree_.has_custom_nodes()) {
+  // All that can be is done while the last bytes travel.
+  const bool early = !tree_.has_custom_nodes();
+  if (early) {
     peek();
+    hand_to(current_stream_of(*start_.device));
   }
+  wait_for(transfer_, Phase::kSent);
+  release_sources(false);
   wait_for(transfer_, Phase::kDone);
   if (moves_done_) {
     wait_for(*moves_done_);
   }
   raise_any_error();
-  build();
-  hand_to(current_stream_of(*start_.device));
+  if (!early) {
+    build();
+    hand_to(current_stream_of(*start_.device));
+  }
   release_sources(false);
   return result_;
 }
