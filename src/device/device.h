@@ -58,12 +58,15 @@ class Device {
   // Blocks until the stream is idle: the last resort when an event cannot be had.
   virtual void drain(c10::Stream stream) noexcept = 0;
 
-  // Memory that `stream` may use at once.
+  // Memory that `stream` may use at once. On a GPU, its owner may write to the end of its last
+  // granule, which is past the storage's size.
   virtual c10::Storage allocate(int64_t bytes, c10::Stream stream) = 0;
   // Once freed, the storage is not reused before `stream` has done what is queued by then.
   virtual void use_on(const c10::Storage& storage, c10::Stream stream) = 0;
 
   virtual void copy(std::byte* into, const std::byte* from, int64_t bytes, c10::Stream stream) = 0;
+  // The most that one copy may write from this address of the device on, across storages.
+  virtual int64_t copy_reach(const std::byte* /*into*/) { return 0; }
   // Both ends of every range are device memory or pinned.
   virtual void copy_ranges(std::span<const Range> ranges, c10::Stream stream) = 0;
 

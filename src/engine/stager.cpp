@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <exception>
 
 #include "device/backoff.h"
@@ -17,6 +18,10 @@ constexpr int64_t kEagerBytes = 192 * kKiB;
 
 int64_t staged_end(const Span& span) {
   return span.staged_at + span.bytes;
+}
+
+intptr_t address(const std::byte* data) {
+  return reinterpret_cast<intptr_t>(data);
 }
 
 }  // namespace
@@ -62,8 +67,7 @@ void Stager::find_memory(std::span<const Span> spans, Memory& memory) {
 }
 
 void Stager::fill(const Span& span, Memory& memory) const {
-  std::byte* into =
-      target_->is_host() ? buffers_[span.buffer] + span.offset : memory.data() + span.staged_at;
+  std::byte* into = target_->is_host() ? target_of(span) : memory.data() + span.staged_at;
   if (request_->file) {
     const Leaf& leaf = request_->leaves[span.first_leaf];
     request_->file->read(leaf.file_offset + span.offset, into, span.bytes);
@@ -72,19 +76,26 @@ void Stager::fill(const Span& span, Memory& memory) const {
   }
 }
 
-// One copy for each buffer.
+// At most one copy for each buffer. See Note [Joined copies].
 void Stager::queue(std::span<const Span> spans, Memory& memory) const {
-  if (target_->is_host()) {
-    return;
-  }
-  const Span* first = spans.data();
-  for (const Span& span : spans) {
-    const Span* next = &span + 1;
-    if (&span == &spans.back() || next->buffer != span.buffer) {
-      target_->copy(buffers_[span.buffer] + first->offset, memory.data() + first->staged_at,
-                    staged_end(span) - first->staged_at, target_->stream(Lane::kFree));
-      first = next;
-    }
+  while (!target_->is_host() && !spans.empty()) {
+    const Span& first = spans.front();
+    std::optional<int64_t> reach;
+    const auto joins = [&](const Span& span) {
+      if (span.buffer == first.buffer) {
+        return true;
+      }
+      if (address(target_of(span)) - address(target_of(first)) !=
+          span.staged_at - first.staged_at) {
+        return false;
+      }
+      reach = reach ? reach : target_->copy_reach(target_of(first));
+      return staged_end(span) - first.staged_at <= *reach;
+    };
+    const size_t count = std::ranges::find_if_not(spans, joins) - spans.begin();
+    target_->copy(target_of(first), memory.data() + first.staged_at,
+                  staged_end(spans[count - 1]) - first.staged_at, target_->stream(Lane::kFree));
+    spans = spans.subspan(count);
   }
 }
 
@@ -112,9 +123,13 @@ void Stager::stage_alone(std::span<const Span> spans) {
   Memory memory;
   find_memory(spans, memory);
   send(memory, [&] {
+    const Span* unsent = spans.data();
     for (const Span& span : spans) {
       fill(span, memory);
-      queue({&span, 1}, memory);
+      if (&span == &spans.back() || staged_end(span) - unsent->staged_at >= kEagerBytes) {
+        queue({unsent, &span + 1}, memory);
+        unsent = &span + 1;
+      }
     }
   });
 }

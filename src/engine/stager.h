@@ -19,6 +19,11 @@ namespace mtc {
 // A thread leaves a slice only when all its spans are claimed, even after a failure. So a staging
 // block never waits for a thread that may not come.
 
+// Note [Joined copies]
+// Starting a copy costs more than sending a few KiB. The allocator often cuts a batch's buffers one
+// after another from one block, and staging spaces them by the same granule. One copy then fills
+// them all. What lies between two of them is the rest of the first one's granule, which it owns.
+
 // The bytes that the CPU copies: into a host target, or through staging memory to the free lane.
 class Stager {
  public:
@@ -54,6 +59,7 @@ class Stager {
   };
 
   void find_memory(std::span<const Span> spans, Memory& memory);
+  std::byte* target_of(const Span& span) const { return buffers_[span.buffer] + span.offset; }
   void fill(const Span& span, Memory& memory) const;
   void queue(std::span<const Span> spans, Memory& memory) const;
   template <typename Queue>

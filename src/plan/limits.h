@@ -14,6 +14,9 @@ inline constexpr int64_t kMaxPackedLeafBytes = 256 * kKiB;
 // The widest gap between two packed leaves.
 inline constexpr int64_t kMaxPaddingBytes = 64 * kKiB;
 
+// PyTorch's GPU allocator hands out multiples of this.
+inline constexpr int64_t kGranuleBytes = 512;
+
 // Input past these limits is refused.
 inline constexpr size_t kMaxNesting = 1000;
 inline constexpr size_t kMaxLeaves = size_t{1} << 20;

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
+#include "plan/limits.h"
+
 namespace mtc {
 
 void Slices::add(const LeafList& leaves, const Layout& layout, uint32_t buffer) {
-  constexpr int64_t kCacheLine = 64;
   const int64_t total = layout.buffers()[buffer].bytes;
   uint32_t leaf = layout.buffers()[buffer].first_leaf;
   for (int64_t offset = 0; offset < total;) {
@@ -22,7 +23,7 @@ void Slices::add(const LeafList& leaves, const Layout& layout, uint32_t buffer) 
                       .offset = offset,
                       .bytes = bytes,
                       .staged_at = slice_bytes_ - room_});
-    room_ -= round_up(bytes, kCacheLine);
+    room_ -= round_up(bytes, kGranuleBytes);
     offset += bytes;
   }
 }

@@ -22,10 +22,10 @@ struct Span {
 };
 
 // Cuts buffers into slices: runs of spans that fit one staging block. In a slice, the spans of
-// one buffer are adjacent.
+// one buffer are adjacent, and each buffer starts on a granule.
 class Slices {
  public:
-  // Both sizes are multiples of 64.
+  // Both sizes are multiples of the granule.
   Slices(int64_t slice_bytes, int64_t span_bytes)
       : slice_bytes_(slice_bytes), span_bytes_(span_bytes) {}
 

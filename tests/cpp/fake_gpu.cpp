@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "device/backends.h"
+#include "plan/limits.h"
 
 namespace mtc::test {
 namespace {
@@ -151,8 +152,25 @@ c10::Storage FakeGpu::poisoned_storage(int64_t bytes, FakeStream* pool) {
   return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), std::move(data)};
 }
 
+void FakeGpu::allocate_from_blocks(int64_t count, int64_t block_bytes) {
+  blocks_.assign(count * block_bytes, kPoison);
+  block_bytes_ = block_bytes;
+}
+
 c10::Storage FakeGpu::allocate(int64_t bytes, c10::Stream stream) {
-  return poisoned_storage(bytes, &streams_.at(stream.id()));
+  if (blocks_.empty()) {
+    return poisoned_storage(bytes, &streams_.at(stream.id()));
+  }
+  if (bytes > copy_reach(&blocks_.at(blocks_used_))) {
+    blocks_used_ = round_up(blocks_used_, block_bytes_);
+  }
+  c10::DataPtr data(&blocks_.at(blocks_used_), c10::kCPU);
+  blocks_used_ += round_up(bytes, kGranuleBytes);
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), std::move(data)};
+}
+
+int64_t FakeGpu::copy_reach(const std::byte* into) {
+  return blocks_.empty() ? 0 : block_bytes_ - ((into - blocks_.data()) % block_bytes_);
 }
 
 c10::Storage FakeGpu::allocate_pinned_result(int64_t bytes) {
@@ -166,6 +184,9 @@ c10::DataPtr FakeGpu::allocate_staging(int64_t bytes) {
 
 void FakeGpu::copy(std::byte* into, const std::byte* from, int64_t bytes, c10::Stream stream) {
   maybe_fail();
+  if (!blocks_.empty() && bytes > copy_reach(into)) {
+    throw std::invalid_argument("the copy leaves its block");
+  }
   ++copies_;
   enqueue(stream, [=] { std::memcpy(into, from, bytes); });
 }

@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "device/device.h"
 
@@ -51,6 +52,9 @@ class FakeGpu final : public Device {
   void enqueue(c10::Stream stream, std::function<void()> work);
   void drain_all();
 
+  // From now on, allocations follow one another in these blocks, which are adjacent too.
+  void allocate_from_blocks(int64_t count, int64_t block_bytes);
+
   // The n-th call from now that can fail does, counting from 0.
   void fail_call(int64_t n) { calls_until_failure_ = n; }
   bool has_failed() const { return calls_until_failure_ < 0; }
@@ -70,6 +74,7 @@ class FakeGpu final : public Device {
   c10::Storage allocate(int64_t bytes, c10::Stream stream) override;
   void use_on(const c10::Storage& /*storage*/, c10::Stream /*stream*/) override {}
   void copy(std::byte* into, const std::byte* from, int64_t bytes, c10::Stream stream) override;
+  int64_t copy_reach(const std::byte* into) override;
   void copy_ranges(std::span<const Range> ranges, c10::Stream stream) override;
   c10::DataPtr allocate_staging(int64_t bytes) override;
   c10::Storage allocate_pinned_result(int64_t bytes) override;
@@ -88,6 +93,9 @@ class FakeGpu final : public Device {
   std::atomic<int64_t> calls_until_failure_ = std::numeric_limits<int64_t>::max();
   std::atomic<int64_t> live_allocations_ = 0;
   std::atomic<int64_t> copies_ = 0;
+  std::vector<std::byte> blocks_;
+  int64_t block_bytes_ = 0;
+  int64_t blocks_used_ = 0;
   std::mutex mutex_;
   std::map<const std::byte*, int64_t> pinned_;
   std::array<FakeStream, 3> streams_;

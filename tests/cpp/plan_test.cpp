@@ -108,15 +108,15 @@ TEST(Gather, AnyRangeOfAnyStridesMatchesAnElementwiseCopy) {
 }
 
 TEST(Slices, CoverEveryBufferWithItsLeavesAndZerosBetween) {
-  const std::vector<std::byte> memory = noise(900);
+  const std::vector<std::byte> memory = noise(3600);
   LeafList leaves;
-  for (const int64_t size : {0, 5, 700, 0, 64, 1, 900, 130}) {
+  for (const int64_t size : {0, 5, 2800, 0, 256, 1, 3600, 520}) {
     const int64_t step = 1;
-    leaves.add({.data = memory.data(), .sizes = {&size, 1}, .strides = {&step, 1}}, size < 900,
+    leaves.add({.data = memory.data(), .sizes = {&size, 1}, .strides = {&step, 1}}, size < 3600,
                false);
   }
-  const Layout layout(leaves, {.alignment = 200, .chunk_bytes = 1100});
-  Slices slices(256, 128);
+  const Layout layout(leaves, {.alignment = 800, .chunk_bytes = 4400});
+  Slices slices(1024, 512);
   std::vector<std::vector<std::byte>> got;
   std::vector<std::vector<std::byte>> expected;
   for (uint32_t buffer = 0; buffer < layout.buffers().size(); ++buffer) {
@@ -126,13 +126,13 @@ TEST(Slices, CoverEveryBufferWithItsLeavesAndZerosBetween) {
   }
   for (size_t slice = 0; slice < slices.size(); ++slice) {
     for (const Span& span : slices[slice]) {
-      EXPECT_LE(span.staged_at + span.bytes, 256);
+      EXPECT_LE(span.staged_at + span.bytes, 1024);
       fill_span(leaves, layout, span, &got[span.buffer][span.offset], Stores::kCached);
     }
   }
   for (size_t leaf = 0; leaf < leaves.size(); ++leaf) {
     const Place& place = layout.place(leaf);
-    EXPECT_EQ(place.offset % 200, 0);
+    EXPECT_EQ(place.offset % 800, 0);
     std::copy_n(memory.begin(), leaves[leaf].bytes, expected[place.buffer].begin() + place.offset);
   }
   EXPECT_EQ(got.size(), 3);

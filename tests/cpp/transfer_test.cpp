@@ -37,6 +37,27 @@ TEST_F(TransferTest, SmallLeavesCrossInOneCopyOnTheCallersThread) {
   expect_arrives(batch, transfer);
 }
 
+TEST_F(TransferTest, BuffersThatAreNeighboursInOneBlockShareACopy) {
+  gpu.allocate_from_blocks(3, 4 * kKiB);
+  Batch batch;
+  for (int leaf = 0; leaf < 10; ++leaf) {
+    batch.add(1000 + leaf);
+  }
+  expect_arrives(batch, engine.start(batch.request(gpu, gpu, {.pack = false}), true));
+  EXPECT_EQ(gpu.copies(), 3);
+}
+
+TEST_F(TransferTest, AJoinedCopyLeavesOutABufferThatIsFilledInPlace) {
+  gpu.allocate_from_blocks(1, 4 * kMiB);
+  Batch batch;
+  for (const int64_t size : {int64_t{1}, kMiB + 1, int64_t{700}}) {
+    batch.add(size);
+    batch.add(size);
+    batch.add(size, 1, Origin::kPinned);
+  }
+  expect_arrives(batch, engine.start(batch.request(gpu, gpu, {.pack = false}), true));
+}
+
 TEST_F(TransferTest, SlicesThatThreadsShareCrossInOneCopyEach) {
   Engine roomy({.threads = 4, .staging_cap_bytes = 16 * kMiB});
   Batch batch;

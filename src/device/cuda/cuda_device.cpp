@@ -8,9 +8,11 @@
 #include <mutex>
 
 #include "device/backends.h"
+#include "device/cuda/address_range.h"
 #include "device/cuda/copy_ranges.h"
 #include "device/cuda/event.h"
 #include "device/cuda/scope.h"
+#include "plan/limits.h"
 
 namespace mtc {
 namespace cuda {
@@ -84,7 +86,10 @@ class CudaDevice final : public Device {
   c10::Storage allocate(int64_t bytes, c10::Stream stream) override {
     const Scope scope(index_);
     const StreamScope pool_of(stream);
-    return new_storage(bytes, c10::cuda::CUDACachingAllocator::get());
+    c10::Storage storage =
+        new_storage(round_up(bytes, kGranuleBytes), c10::cuda::CUDACachingAllocator::get());
+    storage.set_nbytes(bytes);
+    return storage;
   }
 
   void use_on(const c10::Storage& storage, c10::Stream stream) override {
@@ -96,6 +101,8 @@ class CudaDevice final : public Device {
     const Scope scope(index_);
     check(cudaMemcpyAsync(into, from, bytes, cudaMemcpyDefault, handle_of(stream)), "start a copy");
   }
+
+  int64_t copy_reach(const std::byte* into) override { return bytes_left_in_allocation(into); }
 
   void copy_ranges(std::span<const Range> ranges, c10::Stream stream) override {
     const Scope scope(index_);
