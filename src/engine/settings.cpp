@@ -60,8 +60,8 @@ int share_of_cpus() {
   const int launcher = allowed_cpus(getppid());
   const int shared = allowed_cpus(0) < launcher ? launcher : usable;
   const int share = std::min(usable, shared / ranks);
-  // Past four, half of them: idle workers spin, and slow a caller on the other half of their core.
-  return std::clamp(std::max(share / 2, std::min(share, 4)), 1, kMostUsefulThreads);
+  // Past four, three quarters: idle workers spin, and the caller needs a CPU too.
+  return std::clamp(std::max(share * 3 / 4, std::min(share, 4)), 1, kMostUsefulThreads);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include "device/backoff.h"
 #include "plan/limits.h"
+#include "plan/stream_copy.h"
 
 namespace mtc {
 namespace {
@@ -15,6 +16,17 @@ namespace {
 constexpr int64_t kSpanBytes = 256 * kKiB;
 // A lone thread sends this much at a time, so that the bus works while it stages the rest.
 constexpr int64_t kEagerBytes = 192 * kKiB;
+// Streaming stores and the bus compete for memory, and hold both to three quarters of the wire.
+// Demoted ones do not, but it takes this many threads to make up for their cost.
+constexpr int kThreadsToDemote = 10;
+
+Slices::Sizes sizes_for(const Request& request, int64_t block_bytes, bool cheap) {
+  // Threads send a slice only once it is full, and the bus is idle until the first one is.
+  const bool starts_small = !cheap && !request.target.device->is_host();
+  return {.first_slice = starts_small ? std::min(kMiB, block_bytes) : block_bytes,
+          .slice = block_bytes,
+          .span = cheap ? kEagerBytes : kSpanBytes};
+}
 
 int64_t staged_end(const Span& span) {
   return span.staged_at + span.bytes;
@@ -32,8 +44,7 @@ Stager::Stager(const Request& request, const Layout& layout, StagingPool& pool, 
       pool_(&pool),
       target_(request.target.device),
       cheap_(cheap),
-      stores_(cheap && target_->is_host() ? Stores::kCached : Stores::kStreaming),
-      slices_(pool.block_bytes(), cheap ? kEagerBytes : kSpanBytes) {}
+      slices_(sizes_for(request, pool.block_bytes(), cheap)) {}
 
 void Stager::plan(std::span<std::byte* const> buffers) {
   buffers_ = buffers;
@@ -50,6 +61,8 @@ void Stager::step(size_t step) {
   if (cheap_) {
     stage_alone(slices_[slice]);
   } else {
+    ++threads_at_work_;
+    const auto leave = c10::make_scope_exit([&] { --threads_at_work_; });
     stage_with_others(slices_[slice], shared_[slice]);
   }
 }
@@ -66,13 +79,22 @@ void Stager::find_memory(std::span<const Span> spans, Memory& memory) {
   }
 }
 
+Stores Stager::stores() const {
+  if (target_->is_host()) {
+    return cheap_ ? Stores::kCached : Stores::kStreaming;
+  }
+  const bool demote =
+      request_->options.pinned_staging && threads_at_work_ >= kThreadsToDemote && can_demote();
+  return demote ? Stores::kDemoted : Stores::kStreaming;
+}
+
 void Stager::fill(const Span& span, Memory& memory) const {
   std::byte* into = target_->is_host() ? target_of(span) : memory.data() + span.staged_at;
   if (request_->file) {
     const Leaf& leaf = request_->leaves[span.first_leaf];
     request_->file->read(leaf.file_offset + span.offset, into, span.bytes);
   } else {
-    fill_span(request_->leaves, *layout_, span, into, stores_);
+    fill_span(request_->leaves, *layout_, span, into, stores());
   }
 }
 

@@ -60,6 +60,7 @@ class Stager {
 
   void find_memory(std::span<const Span> spans, Memory& memory);
   std::byte* target_of(const Span& span) const { return buffers_[span.buffer] + span.offset; }
+  Stores stores() const;
   void fill(const Span& span, Memory& memory) const;
   void queue(std::span<const Span> spans, Memory& memory) const;
   template <typename Queue>
@@ -72,7 +73,7 @@ class Stager {
   StagingPool* pool_;
   Device* target_;
   bool cheap_;
-  Stores stores_;
+  std::atomic<int> threads_at_work_ = 0;
   Slices slices_;
   std::span<std::byte* const> buffers_;
   RecycledVector<size_t> slice_of_step_;

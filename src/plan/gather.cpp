@@ -137,6 +137,8 @@ void gather(const LeafList& leaves, const Leaf& leaf, int64_t begin, int64_t end
     }
   } else if (stores == Stores::kStreaming && bytes >= kWorthStreaming) {
     stream_copy(into, leaf.data + begin, bytes);
+  } else if (stores == Stores::kDemoted && bytes >= kWorthStreaming) {
+    demoting_copy(into, leaf.data + begin, bytes);
   } else {
     std::memcpy(into, leaf.data + begin, bytes);
   }

@@ -13,6 +13,8 @@ enum class Stores : uint8_t {
   kCached,
   // Past the cache: for more data than it holds, which this core will not read again.
   kStreaming,
+  // Into the cache that all cores share: for a small, reused buffer that a device reads next.
+  kDemoted,
 };
 
 // Writes the bytes [begin, end) of a host leaf's output to `into`. Both bounds are whole elements.

@@ -10,10 +10,11 @@ void Slices::add(const LeafList& leaves, const Layout& layout, uint32_t buffer) 
   const int64_t total = layout.buffers()[buffer].bytes;
   uint32_t leaf = layout.buffers()[buffer].first_leaf;
   for (int64_t offset = 0; offset < total;) {
-    const int64_t bytes = std::min({total - offset, span_bytes_, slice_bytes_});
-    if (bytes > room_) {
+    const int64_t bytes = std::min({total - offset, sizes_.span, sizes_.first_slice});
+    if (used_ + bytes > capacity_) {
       starts_.push_back(spans_.size());
-      room_ = slice_bytes_;
+      capacity_ = std::min(capacity_ + sizes_.first_slice, sizes_.slice);
+      used_ = 0;
     }
     while (leaf != kNoLeaf && layout.place(leaf).offset + leaves[leaf].bytes <= offset) {
       leaf = layout.place(leaf).next_leaf;
@@ -22,8 +23,8 @@ void Slices::add(const LeafList& leaves, const Layout& layout, uint32_t buffer) 
                       .first_leaf = leaf,
                       .offset = offset,
                       .bytes = bytes,
-                      .staged_at = slice_bytes_ - room_});
-    room_ -= round_up(bytes, kGranuleBytes);
+                      .staged_at = used_});
+    used_ += round_up(bytes, kGranuleBytes);
     offset += bytes;
   }
 }

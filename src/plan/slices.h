@@ -25,9 +25,14 @@ struct Span {
 // one buffer are adjacent, and each buffer starts on a granule.
 class Slices {
  public:
-  // Both sizes are multiples of the granule.
-  Slices(int64_t slice_bytes, int64_t span_bytes)
-      : slice_bytes_(slice_bytes), span_bytes_(span_bytes) {}
+  // The most bytes of each, in multiples of the granule. Slices grow by the size of the first.
+  struct Sizes {
+    int64_t first_slice;
+    int64_t slice;
+    int64_t span;
+  };
+
+  explicit Slices(Sizes sizes) : sizes_(sizes) {}
 
   void add(const LeafList& leaves, const Layout& layout, uint32_t buffer);
 
@@ -35,9 +40,10 @@ class Slices {
   std::span<const Span> operator[](size_t slice) const;
 
  private:
-  int64_t slice_bytes_;
-  int64_t span_bytes_;
-  int64_t room_ = 0;
+  Sizes sizes_;
+  // Of the latest slice.
+  int64_t capacity_ = 0;
+  int64_t used_ = 0;
   RecycledVector<Span> spans_;
   std::vector<size_t> starts_;
 };

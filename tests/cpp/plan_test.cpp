@@ -55,6 +55,9 @@ TEST(StreamCopy, CopiesExactlyItsRangeAtAnyAlignment) {
       stream_copy(got.data() + shift, source.data() + 3, bytes);
       std::copy_n(source.begin() + 3, bytes, expected.begin() + shift);
       EXPECT_EQ(got, expected);
+      std::ranges::fill(got, std::byte{0});
+      demoting_copy(got.data() + shift, source.data() + 3, bytes);
+      EXPECT_EQ(got, expected);
     }
   }
 }
@@ -116,7 +119,7 @@ TEST(Slices, CoverEveryBufferWithItsLeavesAndZerosBetween) {
                false);
   }
   const Layout layout(leaves, {.alignment = 800, .chunk_bytes = 4400});
-  Slices slices(1024, 512);
+  Slices slices({.first_slice = 512, .slice = 1024, .span = 512});
   std::vector<std::vector<std::byte>> got;
   std::vector<std::vector<std::byte>> expected;
   for (uint32_t buffer = 0; buffer < layout.buffers().size(); ++buffer) {
@@ -126,7 +129,7 @@ TEST(Slices, CoverEveryBufferWithItsLeavesAndZerosBetween) {
   }
   for (size_t slice = 0; slice < slices.size(); ++slice) {
     for (const Span& span : slices[slice]) {
-      EXPECT_LE(span.staged_at + span.bytes, 1024);
+      EXPECT_LE(span.staged_at + span.bytes, slice == 0 ? 512 : 1024);
       fill_span(leaves, layout, span, &got[span.buffer][span.offset], Stores::kCached);
     }
   }

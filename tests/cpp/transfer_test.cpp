@@ -64,8 +64,17 @@ TEST_F(TransferTest, SlicesThatThreadsShareCrossInOneCopyEach) {
   batch.add((20 * kMiB) + 1);
   const auto transfer = roomy.start(batch.request(gpu, gpu), true);
   roomy.advance(transfer, Phase::kDone);
-  EXPECT_EQ(gpu.copies(), 6);
+  EXPECT_EQ(gpu.copies(), 7);  // 1, 2 and 3 MiB, and then 4 at a time
   EXPECT_EQ(roomy.staging_bytes(), 16 * kMiB);
+  expect_arrives(batch, transfer);
+}
+
+TEST_F(TransferTest, ManyThreadsGiveTheSameBytes) {
+  Engine crowded({.threads = 16, .staging_cap_bytes = 16 * kMiB});
+  Batch batch;
+  batch.with_variety().add((24 * kMiB) + 1);
+  const auto transfer = crowded.start(batch.request(gpu, gpu), true);
+  crowded.advance(transfer, Phase::kDone);
   expect_arrives(batch, transfer);
 }
 
