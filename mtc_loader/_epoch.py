@@ -69,6 +69,7 @@ class Epoch:
             self.snapshot = None if entry else self.snapshot
             self.close()
             raise StopIteration
+        head_start = self._head_start(began)
         try:
             batch = self._open(entry)
         except BaseException as error:
@@ -76,7 +77,7 @@ class Epoch:
                 self._pass(entry, 0.0)
             del entry  # It holds the error, whose traceback holds this frame.
             raise
-        self._pass(entry, self._head_start(began))
+        self._pass(entry, head_start)
         self._count(entry, began)
         return batch
 
@@ -153,9 +154,10 @@ class Epoch:
 
     def _head_start(self, now: float) -> float:
         """The GPU may be idle until the step's first launch, which the reader would hold up."""
-        if self._delivered_at is None or self._entries.empty():
+        delivered_at = self._delivered_at
+        if delivered_at is None or self._entries.empty():
             return 0.0
-        return min((now - self._delivered_at) / 8, _LONGEST_HEAD_START)
+        return min((now - delivered_at) / 8, _LONGEST_HEAD_START)
 
     def _pass(self, entry: Entry, head_start: float) -> None:
         self._head = None
@@ -175,10 +177,10 @@ class Epoch:
         stats.own_to_leaves += own_to
         stats.source_seconds += entry.source_seconds
         stats.staging_seconds += entry.start_seconds + background_seconds
-        if self._delivered_at is not None:
-            stats.consumer_seconds += began - self._delivered_at
-        self._delivered_at = perf_counter()
-        stats.wait_seconds += self._delivered_at - began
+        if (delivered_at := self._delivered_at) is not None:
+            stats.consumer_seconds += began - delivered_at
+        now = self._delivered_at = perf_counter()
+        stats.wait_seconds += now - began
 
 
 @atexit.register
