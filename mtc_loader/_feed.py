@@ -101,6 +101,8 @@ class Feed:
         read = perf_counter()
         entry.copy = self._start(batch)
         self._reading.append(entry.copy)
+        if self._skips_pinning:
+            entry.copy.send()  # As after pinning, the step may now write to the dataset's memory.
         entry.source_seconds, entry.start_seconds = read - began, perf_counter() - read
         return entry
 

@@ -295,3 +295,21 @@ def test_a_loader_without_workers_pins_only_what_is_not_uploaded(background, mon
         assert batch["kept"][0].tensor.tolist() == [index] * 3
     assert next(iter(Prefetcher(loader, "cuda", exclude="x")))["x"][0].is_pinned()
     assert next(iter(Prefetcher(loader, "cpu")))["kept"][0].tensor.is_pinned()
+
+
+@pytest.mark.gpu
+def test_a_step_may_write_to_the_memory_of_a_pinning_loaders_dataset():
+    buffer = torch.empty(16 * MIB)
+
+    class Refilling:
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return buffer.fill_(index)
+
+    batches = []
+    for batch in Prefetcher(worker_loader(Refilling(), workers=0, pin_memory=True), "cuda"):
+        buffer[-1] = -1
+        batches.append(batch)
+    assert [batch.unique().tolist() for batch in batches] == [[index] for index in range(12)]
