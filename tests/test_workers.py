@@ -47,7 +47,9 @@ def epochs(loader, count=2):
 
 
 def assert_equals_plain(make_loader, device, **options):
+    torch.manual_seed(0)  # torchdata's sampler draws its seed when the loader is made.
     expected = by_to(epochs(make_loader()), device)
+    torch.manual_seed(0)
     prefetcher = Prefetcher(make_loader(), device, **options)
     assert_same(epochs(prefetcher), expected)
     return prefetcher.stats()
