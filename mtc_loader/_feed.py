@@ -100,10 +100,10 @@ class Feed:
         entry = Entry(snapshot=self.snapshot(), from_worker=isinstance(batch, Packet))
         read = perf_counter()
         entry.copy = self._start(batch)
+        entry.source_seconds, entry.start_seconds = read - began, perf_counter() - read
         self._reading.append(entry.copy)
         if self._skips_pinning:
             entry.copy.send()  # As after pinning, the step may now write to the dataset's memory.
-        entry.source_seconds, entry.start_seconds = read - began, perf_counter() - read
         return entry
 
     def _read(self) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from ._source import package_and_class
+
 # Each pins in `next()`, as its last step. A subclass of one may not.
 _ITERATORS = {
     ("torch", "_SingleProcessDataLoaderIter"),
@@ -14,9 +16,9 @@ _ITERATORS = {
 
 
 def pins_in_next(iterator: Iterator[Any]) -> bool:
-    cls = type(iterator)
-    known = (cls.__module__.partition(".")[0], cls.__name__) in _ITERATORS
-    return known and bool(getattr(iterator, "_pin_memory", False))
+    return package_and_class(iterator) in _ITERATORS and bool(
+        getattr(iterator, "_pin_memory", False)
+    )
 
 
 def next_for_upload(iterator: Any) -> Any:

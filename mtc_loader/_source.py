@@ -21,9 +21,13 @@ _WORKER_ITERATORS = {
 _IDLE_STEPS = ("RESUME", "NOP")
 
 
-def comes_from_workers(iterator: Iterator[Any]) -> bool:
+def package_and_class(iterator: Iterator[Any]) -> tuple[str, str]:
     cls = type(iterator)
-    return (cls.__module__.partition(".")[0], cls.__name__) in _WORKER_ITERATORS
+    return cls.__module__.partition(".")[0], cls.__name__
+
+
+def comes_from_workers(iterator: Iterator[Any]) -> bool:
+    return package_and_class(iterator) in _WORKER_ITERATORS
 
 
 def _iter_only_returns_self(cls: Any) -> bool:
