@@ -104,6 +104,19 @@ def test_editing_an_output_leaves_its_siblings_gradient_alone(device, way):
     assert weight.grad.tolist() == [1, 1, 1]
 
 
+def test_an_output_never_shares_or_inherits_an_earlier_ones_version(device):
+    batch = [torch.ones(3) for _ in range(200)]
+    aliases = []
+    for _ in range(4):
+        results = send(batch, device, "prefetcher")
+        assert {result._version for result in results} == {0}
+        for result in results:
+            result.add_(1)
+        aliases += [result.detach() for result in results[::3]]
+        del results, result
+        assert {alias._version for alias in aliases} == {1}
+
+
 def test_first_use_under_inference_mode_does_not_spoil_training(device):
     prefetcher = Prefetcher([[torch.ones(3), torch.ones(MIB)]], device)
     with torch.inference_mode():

@@ -3,54 +3,86 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <memory>
 #include <new>
+#include <span>
 
 #include "plan/limits.h"
 #include "plan/recycled.h"
+#include "plan/spares.h"
 
 namespace mtc {
 namespace {
 
 // The keys that PyTorch gives a new tensor in that mode.
-c10::DispatchKeySet dispatch_keys(c10::Device device, bool inference_mode) {
+c10::DispatchKeySet ask_for_keys(c10::Device device, bool inference_mode) {
   const c10::InferenceMode mode(inference_mode);
   const c10::DispatchKeySet backend(device.is_cuda() ? c10::DispatchKey::CUDA
                                                      : c10::DispatchKey::CPU);
   return c10::TensorImpl(backend, caffe2::TypeMeta::Make<float>(), device).key_set();
 }
 
+// Asked once, at import: a static made on first use has a lock, which a fork could leave held.
+const std::array<std::array<c10::DispatchKeySet, 2>, 2> kKeysByGpuAndInference{
+    {{ask_for_keys(c10::kCPU, false), ask_for_keys(c10::kCPU, true)},
+     {ask_for_keys({c10::kCUDA, 0}, false), ask_for_keys({c10::kCUDA, 0}, true)}}};
+
 }  // namespace
 
-// One allocation: this header, then cells that each hold a pointer back to it and a TensorImpl.
-// It is freed with the last of them.
+// Room for one TensorImpl. A version counter outlives its tensor here, because allocating one for
+// each output is the slowest part of making it once the heap is fragmented.
+struct TensorMaker::Cell {
+  alignas(c10::TensorImpl) std::array<std::byte, sizeof(c10::TensorImpl)> tensor;
+  Slab* slab;
+  // Disabled, or at zero and shared with no tensor.
+  c10::VariableVersion spare_counter;
+
+  explicit Cell(Slab* owner) : slab(owner) {}
+  static Cell& around(void* tensor) { return *static_cast<Cell*>(tensor); }
+};
+
+// One allocation: this header, then cells. It is given up with the last of their tensors.
 class TensorMaker::Slab {
  public:
   // A tensor that is kept keeps its slab, so slabs stay small.
-  static constexpr size_t max_cells() { return ((8 * kKiB) - sizeof(Slab)) / kCellBytes; }
+  static constexpr size_t max_cells() { return ((8 * kKiB) - sizeof(Slab)) / sizeof(Cell); }
 
-  static Slab* create(size_t cells) { return new (take_recycled(bytes_for(cells))) Slab(cells); }
-
-  static Slab* around(void* object) { return *(static_cast<Slab**>(object) - 1); }
-
-  void* cell(size_t index) {
-    auto* start = reinterpret_cast<std::byte*>(this + 1) + (index * kCellBytes);
-    return static_cast<void*>(new (start) Slab*(this) + 1);
+  static Slab* take(size_t cells) {
+    auto* slab = static_cast<Slab*>(cells == max_cells() ? take_spare(spares) : nullptr);
+    if (slab == nullptr) {
+      return new (take_recycled(bytes_for(cells))) Slab(cells);
+    }
+    for (size_t offset = 0; offset < bytes_for(cells); offset += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<std::byte*>(slab) + offset, 1);
+    }
+    slab->held_.store(cells, std::memory_order_relaxed);
+    return slab;
   }
 
-  void release(size_t cells) {
-    if (cells > 0 && held_.fetch_sub(cells) == cells) {
-      recycle(this, bytes_for(cells_));
+  std::span<Cell> cells() { return {reinterpret_cast<Cell*>(this + 1), cells_}; }
+
+  void release(size_t count) {
+    if (held_.fetch_sub(count) != count || (cells_ == max_cells() && keep_spare(spares, this))) {
+      return;
     }
+    std::ranges::destroy(cells());
+    recycle(this, bytes_for(cells_));
   }
 
  private:
-  static_assert(alignof(c10::TensorImpl) == alignof(Slab*));
-  static constexpr size_t kCellBytes = sizeof(Slab*) + sizeof(c10::TensorImpl);
+  static_assert(alignof(Cell) == alignof(size_t));
+  static size_t bytes_for(size_t cells) { return sizeof(Slab) + (cells * sizeof(Cell)); }
 
-  static size_t bytes_for(size_t cells) { return sizeof(Slab) + (cells * kCellBytes); }
+  explicit Slab(size_t count) : cells_(count), held_(count) {
+    for (Cell& cell : cells()) {
+      std::construct_at(&cell, this);
+    }
+  }
 
-  explicit Slab(size_t cells) : cells_(cells), held_(cells) {}
+  // Full-sized slabs, with their counters: 2.3 MiB in all.
+  static inline std::array<Spare, 256> spares{};
 
   size_t cells_;
   std::atomic<size_t> held_;
@@ -59,35 +91,50 @@ class TensorMaker::Slab {
 class TensorMaker::Impl final : public c10::TensorImpl {
  public:
   // The constructor tagged VIEW differs from the usual one only in taking the keys as they are.
-  Impl(c10::Storage storage, c10::DispatchKeySet keys, caffe2::TypeMeta dtype)
-      : TensorImpl(VIEW, std::move(storage), keys, dtype) {}
+  // With an inference tensor's, it allocates no version counter.
+  Impl(c10::Storage storage, const Keys& keys, caffe2::TypeMeta dtype)
+      : TensorImpl(VIEW, std::move(storage), keys.inference, dtype) {
+    if (keys.wanted != keys.inference) {
+      c10::VariableVersion& spare = Cell::around(this).spare_counter;
+      version_counter_ = spare.enabled() ? std::move(spare) : c10::VariableVersion(0);
+      key_set_ = keys.wanted;
+    }
+  }
+
+  // A view, a detached tensor or a saved variable may still share the counter.
+  ~Impl() override {
+    if (version_counter_.enabled() && version_counter_.unique()) {
+      if (version_counter_.current_version() != 0) {
+        version_counter_.set_version(0);
+      }
+      Cell::around(this).spare_counter = std::move(version_counter_);
+    }
+  }
 
   static void* operator new(size_t) = delete;
-  static void operator delete(void* object) { Slab::around(object)->release(1); }
+  static void operator delete(void* object) { Cell::around(object).slab->release(1); }
 };
 
 TensorMaker::TensorMaker(c10::Device device, bool inference_mode, size_t expected)
-    : keys_(dispatch_keys(device, inference_mode)), expected_(expected) {}
+    : keys_{.wanted = kKeysByGpuAndInference.at(device.is_cuda()).at(inference_mode),
+            .inference = kKeysByGpuAndInference.at(device.is_cuda()).back()},
+      slab_cells_(std::clamp<size_t>(expected, 1, Slab::max_cells())) {}
 
 TensorMaker::~TensorMaker() {
-  if (used_ < capacity_) {
-    slab_->release(capacity_ - used_);
+  if (!unused_.empty()) {
+    unused_.front().slab->release(unused_.size());
   }
 }
 
 at::TensorBase TensorMaker::make(const c10::Storage& storage, c10::ScalarType dtype,
                                  c10::IntArrayRef sizes, c10::IntArrayRef strides, int64_t offset) {
   static_assert(sizeof(Impl) == sizeof(c10::TensorImpl));
-  if (used_ == capacity_) {
-    const size_t cells = std::clamp<size_t>(expected_, 1, Slab::max_cells());
-    slab_ = Slab::create(cells);
-    expected_ -= std::min(expected_, cells);
-    capacity_ = cells;
-    used_ = 0;
+  if (unused_.empty()) {
+    unused_ = Slab::take(slab_cells_)->cells();
   }
-  c10::TensorImpl* impl =
-      ::new (slab_->cell(used_)) Impl(storage, keys_, caffe2::TypeMeta::fromScalarType(dtype));
-  ++used_;
+  c10::TensorImpl* impl = ::new (unused_.front().tensor.data())
+      Impl(storage, keys_, caffe2::TypeMeta::fromScalarType(dtype));
+  unused_ = unused_.subspan(1);
   at::TensorBase tensor(
       c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::unsafe_steal_from_new(impl));
   impl->set_sizes_and_strides(sizes, strides, offset);

@@ -3,6 +3,7 @@
 #include <ATen/core/TensorBase.h>
 
 #include <cstddef>
+#include <span>
 
 namespace mtc {
 
@@ -19,14 +20,17 @@ class TensorMaker {
                       c10::IntArrayRef strides, int64_t offset);
 
  private:
+  struct Cell;
   class Slab;
   class Impl;
+  struct Keys {
+    c10::DispatchKeySet wanted;
+    c10::DispatchKeySet inference;
+  };
 
-  c10::DispatchKeySet keys_;
-  size_t expected_;
-  Slab* slab_ = nullptr;
-  size_t used_ = 0;
-  size_t capacity_ = 0;
+  Keys keys_;
+  size_t slab_cells_;
+  std::span<Cell> unused_;
 };
 
 }  // namespace mtc

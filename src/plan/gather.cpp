@@ -107,7 +107,6 @@ void gather_strided(const Loops& loops, const std::byte* data, int64_t begin, in
 constexpr int64_t kPrefetchBytes = 2 * kKiB;
 
 void prefetch(const Leaf& leaf) {
-  constexpr int64_t kCacheLine = 64;
   const int64_t bytes = leaf.flat ? std::min(leaf.bytes, kPrefetchBytes) : 1;
   for (int64_t offset = 0; offset < bytes; offset += kCacheLine) {
     __builtin_prefetch(leaf.data + offset);

@@ -8,6 +8,8 @@ namespace mtc {
 inline constexpr int64_t kKiB = 1024;
 inline constexpr int64_t kMiB = 1024 * kKiB;
 
+inline constexpr int64_t kCacheLine = 64;
+
 // Leaves of up to this size share buffers.
 inline constexpr int64_t kMaxPackedLeafBytes = 256 * kKiB;
 

@@ -8,7 +8,7 @@ namespace mtc {
 // Host memory for a transfer's tables, kept for the next transfer. Before glibc serves a request
 // of 1 KiB or more, it merges every small chunk freed since the last one. After a batch of small
 // tensors has been dropped, that takes tens of microseconds, and slows the small
-// requests that follow. At most 4 MiB is kept. There is no lock, so a forked child can go on.
+// requests that follow. At most 4 MiB is kept.
 void* take_recycled(size_t bytes);
 void recycle(void* memory, size_t bytes) noexcept;
 

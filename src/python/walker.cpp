@@ -23,8 +23,6 @@ bool is_builtin_scalar(PyObject* object) {
          type == &PyBool_Type || type == &PyBytes_Type || object == Py_None;
 }
 
-constexpr size_t kCacheLine = 64;
-
 // The object need not start on a cache line.
 template <size_t kBytes>
 void prefetch(const void* object) {
