@@ -47,12 +47,18 @@ def raw_bytes(tensor):
     return plain.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
 
 
+def facts_of(tensor):
+    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    orders = [tensor.is_contiguous(memory_format=order) for order in formats]
+    shape = (tensor.shape, tensor.stride(), tensor.numel(), orders)
+    return tensor.device, tensor.dtype, tensor.requires_grad, shape
+
+
 def assert_same(got, expected):
     """Equal in structure, types, devices, strides and every bit."""
     assert type(got) is type(expected)
     if isinstance(expected, torch.Tensor):
-        facts = [(t.device, t.dtype, t.shape, t.stride(), t.requires_grad) for t in (got, expected)]
-        assert facts[0] == facts[1]
+        assert facts_of(got) == facts_of(expected)
         assert torch.equal(raw_bytes(got), raw_bytes(expected))
     elif isinstance(expected, np.ndarray):
         assert got.dtype == expected.dtype

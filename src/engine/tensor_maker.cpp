@@ -16,6 +16,8 @@
 namespace mtc {
 namespace {
 
+constexpr size_t kCellsAhead = 4;
+
 // The keys that PyTorch gives a new tensor in that mode.
 c10::DispatchKeySet ask_for_keys(c10::Device device, bool inference_mode) {
   const c10::InferenceMode mode(inference_mode);
@@ -41,6 +43,13 @@ struct TensorMaker::Cell {
 
   explicit Cell(Slab* owner) : slab(owner) {}
   static Cell& around(void* tensor) { return *static_cast<Cell*>(tensor); }
+
+  // Counting a storage's references waits for all earlier stores, so these should not miss.
+  [[gnu::always_inline]] void prefetch() const {
+    for (size_t offset = 0; offset < sizeof(Cell); offset += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const std::byte*>(this) + offset, 1);
+    }
+  }
 };
 
 // One allocation: this header, then cells. It is given up with the last of their tensors.
@@ -54,8 +63,8 @@ class TensorMaker::Slab {
     if (slab == nullptr) {
       return new (take_recycled(bytes_for(cells))) Slab(cells);
     }
-    for (size_t offset = 0; offset < bytes_for(cells); offset += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<std::byte*>(slab) + offset, 1);
+    for (const Cell& cell : slab->cells().first(kCellsAhead)) {
+      cell.prefetch();
     }
     slab->held_.store(cells, std::memory_order_relaxed);
     return slab;
@@ -111,8 +120,38 @@ class TensorMaker::Impl final : public c10::TensorImpl {
     }
   }
 
+  void set_shape(c10::IntArrayRef sizes, c10::IntArrayRef strides, int64_t offset) {
+    if (set_row_major<1>(sizes, strides) || set_row_major<2>(sizes, strides) ||
+        set_row_major<3>(sizes, strides)) {
+      storage_offset_ = offset;
+    } else {
+      set_sizes_and_strides(sizes, strides, offset);
+    }
+  }
+
   static void* operator new(size_t) = delete;
   static void operator delete(void* object) { Cell::around(object).slab->release(1); }
+
+ private:
+  // A new TensorImpl's flags say row-major and not channels-last, which below rank 4 is all that
+  // there is to say. Returns false for another rank or order, and the shape is then still to be
+  // set.
+  template <size_t kRank>
+  bool set_row_major(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+    if (sizes.size() != kRank) {
+      return false;
+    }
+    sizes_and_strides_.resize(kRank);
+    bool row_major = true;
+    numel_ = 1;
+    for (size_t dim = kRank; dim-- > 0;) {
+      sizes_and_strides_.size_at_unchecked(dim) = sizes[dim];
+      sizes_and_strides_.stride_at_unchecked(dim) = strides[dim];
+      row_major &= strides[dim] == numel_;
+      row_major &= !__builtin_mul_overflow(numel_, sizes[dim], &numel_);
+    }
+    return row_major;
+  }
 };
 
 TensorMaker::TensorMaker(c10::Device device, bool inference_mode, size_t expected)
@@ -132,12 +171,15 @@ at::TensorBase TensorMaker::make(const c10::Storage& storage, c10::ScalarType dt
   if (unused_.empty()) {
     unused_ = Slab::take(slab_cells_)->cells();
   }
-  c10::TensorImpl* impl = ::new (unused_.front().tensor.data())
+  if (unused_.size() > kCellsAhead) {
+    unused_[kCellsAhead].prefetch();
+  }
+  auto* impl = ::new (unused_.front().tensor.data())
       Impl(storage, keys_, caffe2::TypeMeta::fromScalarType(dtype));
   unused_ = unused_.subspan(1);
   at::TensorBase tensor(
       c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::unsafe_steal_from_new(impl));
-  impl->set_sizes_and_strides(sizes, strides, offset);
+  impl->set_shape(sizes, strides, offset);
   return tensor;
 }
 

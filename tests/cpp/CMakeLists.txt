@@ -12,6 +12,7 @@ add_executable(mtc_tests
   fake_gpu.cpp
   plan_test.cpp
   slot_file_test.cpp
+  tensor_maker_test.cpp
   transfer_test.cpp)
 target_link_libraries(mtc_tests PRIVATE mtc_core ${TBB_LIBRARY} GTest::gtest_main)
 # Linked against torch's CPU library alone, some builds of which leave CUDA's symbols open.
