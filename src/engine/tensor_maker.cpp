@@ -31,6 +31,10 @@ const std::array<std::array<c10::DispatchKeySet, 2>, 2> kKeysByGpuAndInference{
     {{ask_for_keys(c10::kCPU, false), ask_for_keys(c10::kCPU, true)},
      {ask_for_keys({c10::kCUDA, 0}, false), ask_for_keys({c10::kCUDA, 0}, true)}}};
 
+c10::DispatchKeySet keys_for(c10::Device device, bool inference_mode) {
+  return kKeysByGpuAndInference[device.is_cuda() ? 1 : 0][inference_mode ? 1 : 0];
+}
+
 }  // namespace
 
 // Room for one TensorImpl. A version counter outlives its tensor here, because allocating one for
@@ -134,8 +138,7 @@ class TensorMaker::Impl final : public c10::TensorImpl {
 
  private:
   // A new TensorImpl's flags say row-major and not channels-last, which below rank 4 is all that
-  // there is to say. Returns false for another rank or order, and the shape is then still to be
-  // set.
+  // there is to say. Returns false for another rank or order, which leaves the shape to be set.
   template <size_t kRank>
   bool set_row_major(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
     if (sizes.size() != kRank) {
@@ -155,8 +158,7 @@ class TensorMaker::Impl final : public c10::TensorImpl {
 };
 
 TensorMaker::TensorMaker(c10::Device device, bool inference_mode, size_t expected)
-    : keys_{.wanted = kKeysByGpuAndInference.at(device.is_cuda()).at(inference_mode),
-            .inference = kKeysByGpuAndInference.at(device.is_cuda()).back()},
+    : keys_{.wanted = keys_for(device, inference_mode), .inference = keys_for(device, true)},
       slab_cells_(std::clamp<size_t>(expected, 1, Slab::max_cells())) {}
 
 TensorMaker::~TensorMaker() {
