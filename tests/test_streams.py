@@ -1,6 +1,7 @@
 """Ordering on a real GPU. Each test stalls a stream, so a missing wait gives wrong values."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -55,6 +56,24 @@ def test_a_pinned_source_is_read_after_the_copy_that_fills_it(size, step, target
     assert not handle.ready()
     eventually(handle.ready)
     assert handle.get().eq(7).all()
+
+
+@sizes
+def test_memory_that_the_user_registered_counts_as_pinned_on_a_new_thread(size):
+    registered = torch.zeros(size)
+    sevens = torch.full((size,), 7.0, device="cuda")
+    runtime = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(registered.data_ptr(), registered.nbytes, 0))
+    try:
+        stall()
+        registered.copy_(sevens, non_blocking=True)
+        with ThreadPoolExecutor(1) as pool:
+            handle = pool.submit(start_copy, registered[1:], "cuda:0").result()
+        assert not handle.ready()
+        assert handle.get().eq(7).all()
+    finally:
+        torch.cuda.synchronize()
+        runtime.cudaHostUnregister(registered.data_ptr())
 
 
 @sizes

@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "device/backends.h"
-#include "device/cuda/address_range.h"
+#include "device/cuda/addresses.h"
 #include "device/cuda/copy_ranges.h"
 #include "device/cuda/event.h"
 #include "device/cuda/scope.h"
@@ -124,6 +124,9 @@ class CudaDevice final : public Device {
 
   bool is_pinned(const std::byte* data) override {
     const Scope scope(index_);
+    if (is_surely_pageable(data)) {
+      return false;
+    }
     cudaPointerAttributes attributes{};
     if (cudaPointerGetAttributes(&attributes, data) != cudaSuccess) {
       forget_error();
