@@ -155,6 +155,14 @@ def test_a_tensor_whose_storage_was_freed_is_refused(device):
         start_copy({"a": tensor}, device)
 
 
+def test_a_tensor_whose_storage_was_revoked_is_refused_with_torchs_reason(device):
+    tensor = torch.ones(3)
+    # What torch.compile's CUDA graphs do to the outputs of their previous run.
+    torch._C._set_storage_access_error_msg(tensor, "overwritten by a later run")
+    with pytest.raises(RuntimeError, match=r'batch\["a"\]: .*overwritten by a later run'):
+        start_copy({"a": tensor}, device)
+
+
 def test_a_tensor_past_4_gib_and_2_to_the_31_elements_is_right(device):
     row = torch.arange(251, dtype=torch.uint8).repeat(4099)
     rows = 2**32 // len(row) + 2

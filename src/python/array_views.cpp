@@ -63,7 +63,7 @@ ArrayView view_of_tensor(const at::TensorBase& tensor) {
       extent += (view.sizes[dim] - 1) * view.strides[dim];
     }
   }
-  const c10::Storage& storage = impl.unsafe_storage();
+  const c10::Storage& storage = impl.storage();
   const int64_t start = impl.storage_offset() * view.element_size;
   if (start + (extent * view.element_size) > static_cast<int64_t>(storage.nbytes())) {
     throw std::invalid_argument("the tensor's storage is too small for its shape; was it freed?");
