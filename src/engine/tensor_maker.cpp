@@ -122,6 +122,11 @@ class TensorMaker::Impl final : public c10::TensorImpl {
       }
       Cell::around(this).spare_counter = std::move(version_counter_);
     }
+#ifdef __SANITIZE_THREAD__
+    // Left to ~TensorImpl, the release is in libc10's binary, where the sanitizer cannot see it
+    // order the reads above before another thread frees the counter.
+    version_counter_ = {};
+#endif
   }
 
   void set_shape(c10::IntArrayRef sizes, c10::IntArrayRef strides, int64_t offset) {

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <atomic>
 #include <mutex>
 #include <random>
 #include <thread>
@@ -46,6 +47,22 @@ TEST(TensorMaker, EveryTensorStartsWithAVersionCounterOfItsOwn) {
   };
   const std::jthread other(churn, 1);
   churn(2);
+}
+
+TEST(TensorMaker, AnotherThreadMayFreeACounterThatOutlivesItsTensor) {
+  const c10::Storage storage = cpu_device().allocate(1, cpu_device().current_stream());
+  at::TensorBase tensor = TensorMaker(c10::kCPU, false, 1).make(storage, c10::kByte, {1}, {1}, 0);
+  tensor.unsafeGetTensorImpl()->bump_version();
+  // Relaxed, so that the counter's reference count alone orders the two threads.
+  std::atomic<bool> tensor_is_gone = false;
+  const std::jthread other([&, counter = tensor.unsafeGetTensorImpl()->version_counter()] {
+    while (!tensor_is_gone.load(std::memory_order_relaxed)) {
+      std::this_thread::yield();
+    }
+    EXPECT_EQ(counter.current_version(), 1);
+  });
+  tensor.reset();
+  tensor_is_gone.store(true, std::memory_order_relaxed);
 }
 
 }  // namespace
