@@ -1,5 +1,6 @@
 """The oracle, and the tools that many tests share."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -111,6 +112,15 @@ def eventually(condition, seconds=20):
 
 def readers():
     return [thread for thread in threading.enumerate() if thread.name == "mtc_loader reader"]
+
+
+def native_thread_names():
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        # A thread can end after it is listed, even one that Python has joined.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            names.append(task.joinpath("comm").read_text().strip())
+    return names
 
 
 def run_python(*arguments, timeout=200, **environment):

@@ -215,8 +215,7 @@ def test_small_batches_start_no_engine_thread(device):
     script = """
         from mtc_loader.bench.workloads import meta
         assert len(list(Prefetcher([meta(0)] * 20, device))) == 20
-        names = [task.joinpath("comm").read_text() for task in Path("/proc/self/task").iterdir()]
-        assert "mtc_engine\\n" not in names
+        assert "mtc_engine" not in native_thread_names()
     """
     run_script(script, device)
 
