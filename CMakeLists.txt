@@ -86,10 +86,13 @@ if(MTC_EXTENSION)
     src/python/errors.cpp
     src/python/file_arrays.cpp
     src/python/hand_off.cpp
+    src/python/mailbox.cpp
     src/python/module.cpp
-    src/python/permits.cpp
+    src/python/prefetch_bindings.cpp
     src/python/runtime.cpp
+    src/python/state_copy.cpp
     src/python/tensor_object.cpp
+    src/python/thread_state.cpp
     src/python/tree.cpp
     src/python/walker.cpp)
   # The walk calls across files for every leaf.

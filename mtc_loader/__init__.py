@@ -1,13 +1,12 @@
 """Moves nested PyTorch batches to the GPU, packed, pinned and ahead of time."""
 
-from . import _hooks
+from . import _hooks, _integrations, _legacy
 from ._checkpoint import load
 from ._containers import register_container
 from ._contiguity import contiguity_report, enforce_contiguity
 from ._copy import AsyncCopyHandle, start_copy
-from ._hand_off import packed_collate
-from ._prefetcher import Prefetcher
-from ._stats import PrefetchStats
+from ._prefetch import Prefetcher, PrefetchStats
+from ._workers import packed_collate
 
 __version__ = "0.1.0"
 
@@ -23,4 +22,10 @@ __all__ = [
     "start_copy",
 ]
 
+# Pickles name these, and must outlive any private module.
+for _public in (PrefetchStats, Prefetcher, packed_collate):
+    _public.__module__ = __name__
+
 _hooks.install()
+_integrations.install()
+_legacy.install()

@@ -1,18 +1,19 @@
 """What the C++ walk asks Python for: leaves that move themselves, and errors with a path."""
 
 import copy
+import weakref
 from typing import Any
 
 import numpy as np
 import torch
 
+from . import _compat
 from ._containers import classify
 from ._extension import _C
 from ._paths import format_path
 
 _KEPT_ERROR_TYPES = (torch.OutOfMemoryError, MemoryError, TypeError, ValueError)
 _SPARSE_PARTS = {
-    torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
     torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
     torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
@@ -42,7 +43,11 @@ def use_on_current_stream(leaf: Any, levels: int = 8) -> None:
     if isinstance(leaf, torch.Tensor):
         if not leaf.is_cuda:
             return
-        if leaf.layout in _SPARSE_PARTS:
+        if leaf.layout == torch.sparse_coo:
+            if (coo_parts := _compat.coo_parts(leaf.detach())) is None:
+                weakref.finalize(leaf, torch.cuda.current_stream(leaf.device).synchronize)
+            parts += coo_parts or []
+        elif leaf.layout in _SPARSE_PARTS:
             parts += [getattr(leaf.detach(), name)() for name in _SPARSE_PARTS[leaf.layout]]
         elif not hasattr(leaf, "__tensor_flatten__"):
             alias = torch.empty(0, dtype=torch.uint8, device=leaf.device)

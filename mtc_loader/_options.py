@@ -1,32 +1,26 @@
-"""Checks devices and copy options, and turns them into the extension's form."""
+"""Declares, checks and documents every option.
+
+An option is one field below. The functions that take `**options` get their signatures, their
+docstrings and their checks from it, and the extension reads a copy option by the same name.
+"""
 
 import functools
-import gc
+import inspect
 import operator
-import os
-from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+import textwrap
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar, get_args
 
 import torch
 
-from ._extension import _C, REBUILD
+from ._extension import _C
 
-DeviceLike = torch.device | str | int | None
-
-CPU = torch.device("cpu")
-DEFAULT_CHUNK_BYTES = 32 * 1024 * 1024
+MAX_DEPTH = 1024
 _LARGEST_SIZE = 1 << 40  # No array is larger, so a larger option means the same.
 
-
-class CopyOptions(NamedTuple):
-    use_pinned_staging: bool = True
-    pack_cpu_tensors: bool = True
-    min_packed_alignment_bytes: int = 16
-    max_packed_chunk_bytes: int = DEFAULT_CHUNK_BYTES
-    independent_outputs: bool = False
-    contiguous: bool = False
-    exclude: frozenset[Hashable] = frozenset()
-    convert_numpy: bool = True
+#: Every option of one kind, checked.
+Settings = dict[str, Any]
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
 def positive_int(name: str, value: Any) -> int:
@@ -37,88 +31,151 @@ def positive_int(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def key_set(exclude: Iterable[Hashable]) -> frozenset[Hashable]:
-    if isinstance(exclude, (str, bytes)):
-        return frozenset([exclude])
+def key_set(name: str, keys: Iterable[Hashable]) -> frozenset[Hashable]:
+    if isinstance(keys, (str, bytes)):
+        return frozenset([keys])
     try:
-        return frozenset(exclude)
+        return frozenset(keys)
     except TypeError as error:
-        raise TypeError(f"exclude must hold dict keys or field names, got {exclude!r}") from error
+        raise TypeError(f"{name} must hold dict keys or field names, got {keys!r}") from error
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def make_spec(device: torch.device, always_copy: bool, *values: Any) -> _C.Spec:
-    """`values` are a `CopyOptions`, spread so that the cache tells 16 from 16.0."""
-    options = CopyOptions(*values)
-    alignment = positive_int("min_packed_alignment_bytes", options.min_packed_alignment_bytes)
-    chunk_bytes = positive_int("max_packed_chunk_bytes", options.max_packed_chunk_bytes)
-    return _C.Spec(
-        device,
-        always_copy=always_copy,
-        pinned_staging=bool(options.use_pinned_staging),
-        pack=bool(options.pack_cpu_tensors),
-        alignment=min(alignment, _LARGEST_SIZE),
-        chunk_bytes=min(chunk_bytes, _LARGEST_SIZE),
-        independent=bool(options.independent_outputs),
-        contiguous=bool(options.contiguous),
-        exclude=options.exclude,
-        convert_numpy=bool(options.convert_numpy),
-    )
+def _size(name: str, value: Any) -> int:
+    return min(positive_int(name, value), _LARGEST_SIZE)
 
 
-def resolve_device(device: DeviceLike) -> torch.device:
-    """The device with its index, which for a bare "cuda" is the calling thread's."""
-    if device is None:
-        if not torch.cuda.is_available():
-            return CPU
-        device = "cuda"
-    if not isinstance(device, (str, torch.device, int)) or isinstance(device, bool):
-        raise TypeError(f"device must be a torch.device, a string or an index, got {device!r}")
-    known = _checked_device(device)
-    return known if known is not None else _gpu(torch.cuda.current_device())
+def _depth(name: str, value: Any) -> int:
+    if positive_int(name, value) > MAX_DEPTH:
+        raise ValueError(f"{name} must be at most {MAX_DEPTH}, got {value}")
+    return operator.index(value)
 
 
-@functools.lru_cache(maxsize=256)
-def _checked_device(name: torch.device | str | int) -> torch.device | None:
-    """None stands for the current GPU."""
-    try:
-        device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
-    except RuntimeError as error:
-        raise ValueError(f"device {name!r} is not a device that torch knows: {error}") from None
-    if device.type == "cpu":
-        return CPU
-    if device.type != "cuda":
-        try:
-            return torch.empty(0, device=device).device
-        except (AssertionError, ImportError, RuntimeError) as error:
-            raise RuntimeError(f"device {name!r} is not available here") from error
-    if not torch.cuda.is_available():
-        reason = "no GPU is available" if torch.version.cuda else "this torch has no CUDA support"
-        raise RuntimeError(f"cannot copy to CUDA device {name!r}: {reason}")
-    return None if device.index is None else _gpu(device.index)
+def _flag(_name: str, value: Any) -> bool:
+    return bool(value)
+
+
+def _choice(name: str, value: Any) -> bool | None:
+    if value not in (None, True, False):
+        raise TypeError(f"{name} must be True, False or None, got {value!r}")
+    return None if value is None else bool(value)
+
+
+class Option(NamedTuple):
+    default: Any
+    check: Callable[[str, Any], Any]
+    doc: str
+
+
+class Options(TypedDict, total=False):
+    """The options of one copy."""
+
+    use_pinned_staging: Annotated[
+        bool, Option(True, _flag, "Stage through page-locked memory, and pin GPU-to-CPU results.")
+    ]
+    pack_cpu_tensors: Annotated[
+        bool, Option(True, _flag, "Pack tensors of up to 256 KiB into shared buffers.")
+    ]
+    min_packed_alignment_bytes: Annotated[
+        int,
+        Option(
+            16,
+            _size,
+            "A packed output's offset in its storage is a multiple of this, rounded up to a "
+            "multiple of its element size.",
+        ),
+    ]
+    max_packed_chunk_bytes: Annotated[
+        int, Option(32 * 1024 * 1024, _size, "The most that one packed buffer holds.")
+    ]
+    independent_outputs: Annotated[
+        bool, Option(False, _flag, "Give every output an allocation of its own.")
+    ]
+    contiguous: Annotated[
+        bool, Option(False, _flag, "Make outputs row-major, in place of the strides of `.to()`.")
+    ]
+    exclude: Annotated[
+        Iterable[Hashable],
+        Option((), key_set, "Dict keys and field names, at any depth, whose values stay as is."),
+    ]
+    convert_numpy: Annotated[bool, Option(True, _flag, "Turn numeric NumPy arrays into tensors.")]
+
+
+class PrefetchOptions(Options, total=False):
+    """The options of a stream of copies."""
+
+    depth: Annotated[int, Option(2, _depth, "How many batches are read and copied ahead.")]
+    background: Annotated[
+        bool | None,
+        Option(
+            None,
+            _choice,
+            "Whether a thread of ours reads the source. None means yes, except for a DataLoader "
+            "without workers, whose dataset may hold thread-bound handles.",
+        ),
+    ]
+    pack_in_workers: Annotated[
+        bool, Option(True, _flag, "Have a DataLoader's workers send each batch as one block.")
+    ]
+    track_state: Annotated[
+        bool,
+        Option(
+            True,
+            _flag,
+            "Keep the source's `state_dict()` for each batch. If false, the state is never asked "
+            "for, and `state_dict()` raises an error.",
+        ),
+    ]
+    continues: Annotated[
+        bool | None,
+        Option(
+            None,
+            _choice,
+            "Whether the batches that were read ahead at a `break` begin the next loop, or are "
+            "dropped. None keeps them for a plain iterator, and warns of a possible loss.",
+        ),
+    ]
 
 
 @functools.cache
-def _gpu(index: int) -> torch.device:
-    if not _C.cuda_version:
-        raise RuntimeError(
-            "mtc_loader was built without its CUDA back end. Install a CUDA Toolkit that matches "
-            f"torch's {torch.version.cuda}, then run: MTC_LOADER_CUDA=1 {REBUILD}"
-        )
-    if index >= torch.cuda.device_count():
-        raise ValueError(f"there is no cuda:{index}: {torch.cuda.device_count()} GPUs are visible")
-    torch.cuda.init()
-    # Freeing an output records a CUDA event, which aborts a forked child. So a child, such as a
-    # DataLoader worker, must not collect the garbage that it inherits.
-    os.register_at_fork(after_in_child=gc.freeze)
-    return torch.device("cuda", index)
+def _declared(kind: type) -> dict[str, tuple[Any, Option]]:
+    """The type and the declaration of each option."""
+    fields = {name: get_args(field) for name, field in kind.__annotations__.items()}
+    return {name: (hint, option) for name, (hint, option) in fields.items()}
 
 
-def cuda_is_usable(device: torch.device) -> bool:
-    """Whether this process has initialised CUDA. Raises if the device needs that and cannot."""
-    if torch.cuda.is_initialized():
-        return True
-    if device.type == "cuda":
-        torch.cuda.init()  # In a forked child this raises torch's own explanation.
-        return True
-    return False
+def check(kind: type, given: Mapping[str, Any], caller: str = "mtc_loader") -> Settings:
+    declared = _declared(kind)
+    for name in given:
+        if name not in declared:
+            raise TypeError(f"{caller}() got an unexpected keyword argument {name!r}")
+    return {
+        name: option.check(name, given.get(name, option.default))
+        for name, (_, option) in declared.items()
+    }
+
+
+def takes(kind: type, **defaults: Any) -> Callable[[FunctionT], FunctionT]:
+    """Spells `**options` out for `help()` and `inspect`. The docstring must end with its Args."""
+
+    def spell_out(function: FunctionT) -> FunctionT:
+        signature = inspect.signature(function)
+        *parameters, _ = signature.parameters.values()
+        lines = [inspect.cleandoc(function.__doc__ or "")]
+        for name, (hint, option) in _declared(kind).items():
+            default = defaults.get(name, option.default)
+            parameters.append(
+                inspect.Parameter(
+                    name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint
+                )
+            )
+            lines += textwrap.wrap(f"    {name}: {option.doc}", 96, subsequent_indent=" " * 8)
+        function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        function.__doc__ = "\n".join(lines)
+        return function
+
+    return spell_out
+
+
+@functools.cache
+def default_spec(device: torch.device, always_copy: bool) -> _C.Spec:
+    return _C.Spec(device, always_copy, check(Options, {}))

@@ -3,13 +3,13 @@
 import importlib
 import importlib.util
 import warnings
-from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from ._lightning_run import Run
-from ._options import CPU, DEFAULT_CHUNK_BYTES, CopyOptions, key_set, make_spec
-from ._pipeline import Settings
-from ._prefetcher import checked_depth
+from typing_extensions import Unpack
+
+from . import _compat
+from ._integrations.lightning_run import Run
+from ._options import PrefetchOptions, check, takes
 
 __all__ = ["PrefetchCallback"]
 
@@ -40,39 +40,25 @@ class PrefetchCallback(Callback):
     does. The mean wait for a training batch is logged as `prefetch/wait_ms`.
     """
 
-    def __init__(
-        self,
-        *,
-        depth: int = 2,
-        background: bool | None = None,
-        pack_in_workers: bool = True,
-        use_pinned_staging: bool = True,
-        pack_cpu_tensors: bool = True,
-        min_packed_alignment_bytes: int = 16,
-        max_packed_chunk_bytes: int = DEFAULT_CHUNK_BYTES,
-        independent_outputs: bool = False,
-        contiguous: bool = False,
-        exclude: Iterable[Hashable] = (),
-        convert_numpy: bool = False,
-    ) -> None:
-        options = CopyOptions(
-            use_pinned_staging,
-            pack_cpu_tensors,
-            min_packed_alignment_bytes,
-            max_packed_chunk_bytes,
-            independent_outputs,
-            contiguous,
-            key_set(exclude),
-            convert_numpy,
-        )
-        make_spec(CPU, True, *options)  # A bad option fails here, not in the middle of a run.
-        self._settings = Settings(CPU, checked_depth(depth), background, pack_in_workers, options)
+    @takes(PrefetchOptions, convert_numpy=False)
+    def __init__(self, **options: Unpack[PrefetchOptions]) -> None:
+        """A bad option fails here, and not in the middle of a run.
+
+        Args:
+        """
+        given = {"convert_numpy": False, **options}
+        self._settings = check(PrefetchOptions, given, "PrefetchCallback")
         self._run: Run | None = None
         self._states: dict[int, Any] = {}
         self._warned = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_run": None, "_states": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options = dict(state["_settings"])
+        options.pop("device", None)
+        vars(self).update(state, _settings=check(PrefetchOptions, options))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_run()
@@ -96,9 +82,9 @@ class PrefetchCallback(Callback):
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """After a run, or after its error, Lightning asks the bare loaders, which are ahead."""
         saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
-        if "combined_loader" not in saved:
+        if "combined_loader" not in saved or not self._states:
             return
-        loaders = trainer.fit_loop._combined_loader.flattened
+        loaders = _compat.combined_loader(trainer.fit_loop).flattened
         stateful = [
             x for x in loaders if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")
         ]

@@ -27,3 +27,19 @@ def device(request):
 def way(request):
     """A way for a batch to travel. See `support.send`."""
     return request.param
+
+
+@pytest.fixture
+def take_away(monkeypatch):
+    """Makes a name of another library look absent to us, while that library goes on using it."""
+    from mtc_loader import _compat
+
+    names, asked, read = set(), set(), _compat._attribute
+
+    def attribute(owner, name):
+        asked.add(name)
+        return _compat._MISSING if name in names else read(owner, name)
+
+    monkeypatch.setattr(_compat, "_attribute", attribute)
+    yield names.add
+    assert names <= asked, "the name was never looked up"

@@ -100,7 +100,7 @@ def test_weights_only_is_the_default(path):
 
 
 @pytest.mark.parametrize("form", ["legacy", "compressed", "file object", "changed API", "repacked"])
-def test_other_forms_give_the_same_result(device, path, form, monkeypatch):
+def test_other_forms_give_the_same_result(device, path, form, monkeypatch, take_away):
     state = training_state()
     del state["odd"][2]  # torch.load cannot read the newer dtypes from the legacy format.
     torch.save(state, path, _use_new_zipfile_serialization=form != "legacy")
@@ -108,7 +108,7 @@ def test_other_forms_give_the_same_result(device, path, form, monkeypatch):
     if form in ("compressed", "repacked"):
         rewrite(path, compression=zipfile.ZIP_DEFLATED * (form == "compressed"))
     if form == "changed API":
-        monkeypatch.setattr(torch_zip, "_private_api_is_known", lambda: False)
+        take_away("_load")
         monkeypatch.delattr(torch_zip, "_load_directly")
     source = io.BytesIO(path.read_bytes()) if form == "file object" else str(path)
     assert_same(load(source, device), expected)

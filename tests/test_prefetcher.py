@@ -2,6 +2,7 @@ import copy
 import itertools
 import pickle
 import threading
+import time
 import traceback
 import weakref
 
@@ -11,7 +12,6 @@ from support import MIB, assert_same, by_to, eventually, readers, worker_loader
 from torch.utils.data import DataLoader
 
 from mtc_loader import Prefetcher, PrefetchStats
-from mtc_loader._reader import Reader
 
 both_modes = pytest.mark.parametrize("background", [True, False])
 
@@ -85,22 +85,22 @@ def test_it_reads_depth_batches_ahead_from_the_first_next_on(background):
     assert (reader is not caller) == background
 
 
-def test_only_a_reader_with_a_batch_in_hand_gives_the_step_a_head_start(monkeypatch):
-    delays, clock = [], itertools.count()
-    monkeypatch.setattr("mtc_loader._epoch.perf_counter", lambda: next(clock))
-    permit = Reader.permit
-    monkeypatch.setattr(
-        Reader, "permit", lambda self, delay=0: delays.append(delay) or permit(self, delay)
-    )
-    for depth, expected in ((1, 0), (3, 0.002)):
-        source = Counting()
-        with Prefetcher(source, "cpu", depth=depth) as prefetcher:
-            batches = iter(prefetcher)
-            next(batches)
-            eventually(lambda: source.pulled == depth + 1)  # noqa: B023
-            next(batches)
-            assert delays[-1] == expected
-            eventually(lambda: source.pulled == depth + 2)  # noqa: B023
+@pytest.mark.parametrize("depth", [1, 3])
+def test_only_a_reader_with_a_batch_in_hand_gives_the_step_a_head_start(monkeypatch, depth):
+    monkeypatch.setattr("mtc_loader._prefetch.pipeline.HEAD_START", (1e9, 3600))
+    source = Counting()
+    with Prefetcher(source, "cpu", depth=depth) as prefetcher:
+        batches = iter(prefetcher)
+        next(batches)
+        eventually(lambda: batches.read_ahead.feed.mailbox.size == depth)
+        next(batches)
+        if depth == 1:
+            eventually(lambda: source.pulled == 3)
+        else:
+            time.sleep(0.2)
+            assert source.pulled == 4
+        # The rest ends as soon as the consumer has to wait.
+        assert numbers(itertools.islice(batches, 6)) == list(range(2, 8))
 
 
 @pytest.mark.parametrize(("background", "here"), [(None, True), (True, False), (False, True)])

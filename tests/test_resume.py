@@ -82,7 +82,7 @@ def test_an_iterator_that_rewinds_in_iter_is_rewound():
         def __next__(self):
             return next(self.items)
 
-    prefetcher = Prefetcher(Rewinding(), "cpu")
+    prefetcher = Prefetcher(Rewinding(), "cpu", continues=False)
     assert [numbers(itertools.islice(prefetcher, n)) for n in (2, 4)] == [[0, 1], [0, 1, 2, 3]]
 
 

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import torch
 
-from .._options import DeviceLike, resolve_device
+from .._devices import DeviceLike, resolve_device
 from . import safetensors, slow, torch_zip
 from .reading import Damaged, Input
 

@@ -10,8 +10,9 @@ from typing import IO
 
 import torch
 
+from .._devices import cuda_is_usable
 from .._extension import _C
-from .._options import CopyOptions, cuda_is_usable, make_spec
+from .._options import default_spec
 
 # Where an array starts in the file, its dtype and its shape.
 Array = tuple[int, torch.dtype, Sequence[int]]
@@ -72,4 +73,4 @@ def require_inside_and_apart(source: Input, ranges: list[tuple[int, int, str]]) 
 
 def start_reading(source: Input, arrays: list[Array], device: torch.device) -> _C.Copy:
     cuda_is_usable(device)
-    return _C.copy_file(source.file.fileno(), arrays, make_spec(device, False, *CopyOptions()))
+    return _C.copy_file(source.file.fileno(), arrays, default_spec(device, False))

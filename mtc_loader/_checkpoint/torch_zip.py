@@ -3,31 +3,25 @@
 The engine reads every storage while PyTorch's own unpickler builds the tensors over them.
 """
 
-import functools
-import inspect
 import os
 import pickle
 import pickletools
 import struct
 import sys
 import zipfile
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from .. import _compat
 from .._extension import _C
 from . import slow
 from .reading import Array, Damaged, Input, require_inside_and_apart, start_reading
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BEST_DEFLATE_RATIO = 1032
-# What a pickle can call without anything reading a tensor's values.
-_BLIND_CALLS = {
-    "collections OrderedDict",
-    "torch._utils _rebuild_parameter",
-    "torch._utils _rebuild_tensor_v2",
-    "torch._utils _rebuild_tensor_v3",
-}
+_BLIND_CALLS = {"collections OrderedDict", *_compat.BLIND_REBUILDS}
 _TYPE_MODULES = ("torch", "torch.storage")
 _WEIGHTS_ONLY_OVERRIDES = ("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
 
@@ -54,9 +48,11 @@ class _Storages:
 
 def load(source: Input, device: torch.device, weights_only: bool) -> Any:
     records = _read_directory(source)
-    if source.suits_engine(device) and _is_plain(source, records) and _can_drive_unpickler():
+    overridden = any(name in os.environ for name in _WEIGHTS_ONLY_OVERRIDES)
+    unpickle = None if overridden else _compat.archive_loader()
+    if unpickle and source.suits_engine(device) and _is_plain(source, records):
         try:
-            return _load_directly(source, records, device, weights_only)
+            return _load_directly(source, records, device, weights_only, unpickle)
         except pickle.UnpicklingError:
             if not weights_only:
                 raise
@@ -98,23 +94,12 @@ def _is_plain(source: Input, records: dict[str, _Record]) -> bool:
     return sys.byteorder == "little" and torch.serialization.get_default_load_endianness() is None
 
 
-def _can_drive_unpickler() -> bool:
-    overridden = any(name in os.environ for name in _WEIGHTS_ONLY_OVERRIDES)
-    return not overridden and _private_api_is_known()
-
-
-@functools.cache
-def _private_api_is_known() -> bool:
-    parts = (torch.serialization, "_load"), (torch._C, "PyTorchFileReader")
-    if not all(hasattr(*part) for part in (*parts, (torch, "_weights_only_unpickler"))):
-        return False
-    parameters = list(inspect.signature(torch.serialization._load).parameters)
-    leading = ["zip_file", "map_location", "pickle_module"]
-    return parameters[:3] == leading and "overall_storage" in parameters
-
-
 def _load_directly(
-    source: Input, records: dict[str, _Record], device: torch.device, weights_only: bool
+    source: Input,
+    records: dict[str, _Record],
+    device: torch.device,
+    weights_only: bool,
+    unpickle: Callable[..., Any],
 ) -> Any:
     storages = [record for name, record in records.items() if name.startswith("data/")]
     arrays: list[Array] = [(record.offset, torch.uint8, [record.size]) for record in storages]
@@ -125,13 +110,8 @@ def _load_directly(
         _C.set_resizable(tensor, False)
     if _may_read_values(source.read(records["data.pkl"].offset, records["data.pkl"].size)):
         copy.get()
-    result = torch.serialization._load(
-        torch._C.PyTorchFileReader(source.rewound()),
-        device,
-        torch._weights_only_unpickler if weights_only else pickle,
-        overall_storage=_Storages([record.offset for record in storages], tensors),
-        encoding="utf-8",
-    )
+    filled = _Storages([record.offset for record in storages], tensors)
+    result = unpickle(source.rewound(), device, weights_only, filled)
     copy.get()
     for tensor in tensors:
         _C.set_resizable(tensor, True)

@@ -1,4 +1,4 @@
-"""Containers of other libraries. They are told by name, so that none is ever imported here."""
+"""Containers of other libraries. None is imported: its objects come only once it has been."""
 
 import copy
 from collections import UserDict
@@ -8,35 +8,36 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from .._compat import loaded
 from .._extension import _C
 from .._paths import Field
 from .protocol import Opener, Parts
 from .standard import open_record
 
 _TV_TENSORS = ("Image", "Mask", "Video", "BoundingBoxes", "KeyPoints")
+_HUGGING_FACE_MOVERS = (
+    ("transformers.tokenization_utils_base", "BatchEncoding.to"),
+    ("transformers.feature_extraction_utils", "BatchFeature.to"),
+)
 
 
 def treatment_of(cls: type) -> _C.Treatment | Opener | None:
-    package = _package_of(cls)
-    if package == "torchvision" and cls.__name__ in _TV_TENSORS:
+    if any(cls is loaded("torchvision.tv_tensors", name) for name in _TV_TENSORS):
         return _open_tv_tensor
     if issubclass(cls, torch.Tensor):
         return _C.Treatment.OWN_TO
-    if package == "tensordict" and cls.__name__ == "TensorDict":
+    if cls is loaded("tensordict", "TensorDict"):
         return _open_tensordict
-    # A subclass that has its own `.to()` belongs to no library.
-    mover = _package_of(getattr(cls, "to", None))
-    if mover == "tensordict" or getattr(cls, "_is_tensorclass", False):
+    is_collection = loaded("tensordict", "is_tensor_collection")
+    if is_collection and is_collection(cls):
         return _C.Treatment.OWN_TO
-    if mover == "transformers" and issubclass(cls, UserDict):
+    # A subclass that has its own `.to()` belongs to no library.
+    mover = getattr(cls, "to", None)
+    if mover and any(mover is loaded(*place) for place in _HUGGING_FACE_MOVERS):
         return partial(open_record, UserDict)
-    if mover == "torch_geometric" and hasattr(cls, "stores"):
+    if mover and mover is loaded("torch_geometric.data.data", "BaseData.to"):
         return _open_graph
     return _open_packed_sequence if cls is PackedSequence else None
-
-
-def _package_of(obj: object) -> str:
-    return (getattr(obj, "__module__", None) or "").partition(".")[0]
 
 
 def _open_packed_sequence(sequence: PackedSequence) -> Parts:

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
+from .. import _compat
 from .._paths import Field, Position
 from .protocol import Parts
 
@@ -26,10 +25,12 @@ def _rebuild_registered(cls: type, context: Any, children: list[Any], _device: o
 
 
 def is_pytree_node(cls: type) -> bool:
-    return cls in pytree.SUPPORTED_NODES
+    pytree = _compat.pytree()
+    return pytree is not None and cls in pytree.SUPPORTED_NODES
 
 
 def open_pytree_node(obj: Any) -> Parts:
+    pytree = _compat.pytree()
     node = pytree.SUPPORTED_NODES[type(obj)]
     if node.flatten_with_keys_fn is None:
         children, context = node.flatten_fn(obj)
@@ -37,15 +38,15 @@ def open_pytree_node(obj: Any) -> Parts:
     else:
         entries, context = node.flatten_with_keys_fn(obj)
         children = [child for _, child in entries]
-        keys = [_plain_key(key, position) for position, (key, _) in enumerate(entries)]
+        keys = [_plain_key(pytree, key, index) for index, (key, _) in enumerate(entries)]
     return children, keys, partial(_rebuild_pytree_node, type(obj), context)
 
 
-def _plain_key(key: Any, position: int) -> Any:
+def _plain_key(pytree: Any, key: Any, position: int) -> Any:
     if isinstance(key, pytree.GetAttrKey):
         return Field(key.name)
     return key.key if isinstance(key, pytree.MappingKey) else Position(position)
 
 
 def _rebuild_pytree_node(cls: type, context: Any, children: list[Any], _device: object) -> Any:
-    return pytree.SUPPORTED_NODES[cls].unflatten_fn(children, context)
+    return _compat.pytree().SUPPORTED_NODES[cls].unflatten_fn(children, context)

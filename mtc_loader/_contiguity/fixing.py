@@ -4,14 +4,16 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from .. import _compat
 from .._containers import classify, opaque_types
 from .._containers.standard import opener_for
 from .._extension import _C
 from .._paths import format_path
 from .report import record_copy
 
+# Looked up here, where Dynamo does not trace it.
+_PYTREE_NODES: dict[Any, Any] = getattr(_compat.pytree(), "SUPPORTED_NODES", {})
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
@@ -106,22 +108,36 @@ def _traced(value: Any, wanted: torch.memory_format) -> tuple[Any, bool]:
         return (value, False) if chosen is None else (value.contiguous(memory_format=chosen), True)
     if isinstance(value, torch.nn.Module):
         return value, False
-    is_record = dataclasses.is_dataclass(value) and not isinstance(value, (type, dict))
-    if is_record:
-        names = [field.name for field in dataclasses.fields(value)]
-        children = [getattr(value, name) for name in names]
-    elif type(value) in pytree.SUPPORTED_NODES or pytree.is_namedtuple_instance(value):
-        node = pytree.SUPPORTED_NODES[pytree._get_node_type(value)]
-        children, context = node.flatten_fn(value)
-    else:
+    parts = _open_traced(value)
+    if parts is None:
         return value, False
+    children, rebuild = parts
     results = [_traced(child, wanted) for child in children]
     if not any(changed for _, changed in results):
         return value, False
-    fixed = [child for child, _ in results]
-    if not is_record:
-        return node.unflatten_fn(fixed, context), True
-    clone = object.__new__(type(value))
-    for name, child in zip(names, fixed, strict=True):
+    return rebuild([child for child, _ in results]), True
+
+
+def _open_traced(value: Any) -> Any:
+    cls = type(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, (type, dict)):
+        names = [field.name for field in dataclasses.fields(value)]
+        children = [getattr(value, name) for name in names]
+        return children, lambda fixed: _rebuild_record(cls, names, fixed)
+    if cls in (list, tuple):
+        return value, cls
+    if cls is dict:
+        return value.values(), lambda fixed: dict(zip(value, fixed, strict=True))
+    if cls in _PYTREE_NODES:
+        children, context = _PYTREE_NODES[cls].flatten_fn(value)
+        return children, lambda fixed: _PYTREE_NODES[cls].unflatten_fn(fixed, context)
+    if isinstance(value, tuple) and hasattr(cls, "_fields"):
+        return value, lambda fixed: cls(*fixed)
+    return None
+
+
+def _rebuild_record(cls: type, names: list[str], children: list[Any]) -> Any:
+    clone: Any = object.__new__(cls)
+    for name, child in zip(names, children, strict=True):
         object.__setattr__(clone, name, child)
-    return clone, True
+    return clone

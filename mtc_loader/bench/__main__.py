@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
-from .._info import describe
-from .._options import positive_int, resolve_device
+from .._cli.info import describe
+from .._devices import resolve_device
+from .._options import positive_int
 from . import (
     chart,
     checkpoints,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._options import CPU
+from .._devices import CPU
 from . import rivals, workloads
 from .table import OURS, Table
 from .timing import Bench

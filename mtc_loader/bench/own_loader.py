@@ -7,10 +7,10 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
 from .. import Prefetcher, PrefetchStats
+from .._compat import pytree
 from .table import OURS, Table
 from .timing import Bench
 
@@ -28,8 +28,12 @@ def find_factory(name: str) -> Callable[[], Iterable[Any]]:
 def compare(
     bench: Bench, factory: Callable[[], Iterable[Any]], batches: int
 ) -> tuple[Table, PrefetchStats]:
+    trees, device = pytree(), bench.device
+    if trees is None:
+        raise ValueError("this torch has no pytree, which moves the plain loader's batches")
+
     def move(batch: Any) -> Any:
-        return tree_map_only(torch.Tensor, lambda x: x.to(bench.device, non_blocking=True), batch)
+        return trees.tree_map_only(torch.Tensor, lambda x: x.to(device, non_blocking=True), batch)
 
     plain = _pace(bench, "without", map(move, factory()), batches)
     with Prefetcher(factory(), bench.device) as prefetcher:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .._compat import keep_gpu_busy
+
 _TURN_SECONDS = 0.04
 
 
@@ -71,10 +73,10 @@ class Bench:
 def gpu_stall(milliseconds: float) -> Callable[[], None]:
     """A function that queues a kernel of that length."""
     probe = 20_000_000
-    torch.cuda._sleep(probe)
+    keep_gpu_busy(probe)
     torch.cuda.synchronize()
     began = perf_counter()
-    torch.cuda._sleep(probe)
+    keep_gpu_busy(probe)
     torch.cuda.synchronize()
     cycles = int(probe * milliseconds / (1000 * (perf_counter() - began)))
-    return lambda: torch.cuda._sleep(cycles)
+    return lambda: keep_gpu_busy(cycles)

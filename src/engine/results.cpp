@@ -3,6 +3,7 @@
 #include <bit>
 #include <stdexcept>
 
+#include "device/lasting_storage.h"
 #include "engine/tensor_maker.h"
 
 namespace mtc {
@@ -39,7 +40,9 @@ void Results::allocate(const Request& request, const Layout& layout) {
     for (const Buffer& buffer : layout.buffers()) {
       leaf = buffer.first_leaf;
       if (!buffer.packed || !request.options.independent) {
-        buffers_.push_back(allocate_for(request, request.leaves[leaf], buffer.bytes));
+        c10::Storage storage = allocate_for(request, request.leaves[leaf], buffer.bytes);
+        const bool shared_on_host = target.is_host() && buffer.first_leaf != buffer.last_leaf;
+        buffers_.push_back(shared_on_host ? LastingStorage::from(storage) : std::move(storage));
         continue;
       }
       buffers_.push_back(target.allocate(buffer.bytes, target.stream(Lane::kFree)));

@@ -38,7 +38,6 @@ void refuse_capture(const DeviceStream& current) {
 }
 
 void wait_for(Event& event) {
-  constexpr auto kSignalInterval = std::chrono::milliseconds(100);
   for (Backoff backoff; !event.done();) {
     without_gil([&] {
       const Deadline deadline = Clock::now() + kSignalInterval;
@@ -215,13 +214,17 @@ void Copy::prepare() {
   }
 }
 
-py::object Copy::take() {
+void Copy::await_handover() {
   require_own_process();
+  wait_for(transfer_, start_.device->is_host() ? Phase::kDone : Phase::kSent);
+}
+
+py::object Copy::take() {
   if (taken_) {
     throw std::logic_error("the result has been taken already");
   }
+  await_handover();
   const DeviceStream consumer = current_stream_of(*start_.device);
-  wait_for(transfer_, consumer.device->is_host() ? Phase::kDone : Phase::kSent);
   raise_any_error();
   transfer_->make_wait(consumer);
   if (moves_done_ && consumer.stream != start_.stream) {

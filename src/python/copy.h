@@ -42,6 +42,8 @@ class Copy {
 
   // Does all that take() would have to wait for on the host. Any error is left for take().
   void prepare();
+  // The wait on the host that take() begins with. It raises only what a signal handler raises.
+  void await_handover();
   // Hands the result over, once. On a GPU, the current stream waits for it and the host does not.
   py::object take();
 

@@ -14,10 +14,7 @@ py::object as_python(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const py::error_already_set& python) {
-    if (python.trace()) {
-      PyException_SetTraceback(python.value().ptr(), python.trace().ptr());
-    }
-    return python.value();
+    return exception_of(python);
   } catch (const c10::OutOfMemoryError& memory) {
     return py::module_::import("torch").attr("OutOfMemoryError")(memory.what_without_backtrace());
   } catch (const c10::Error& torch) {
@@ -49,9 +46,20 @@ void translate_error(std::exception_ptr error) {  // NOLINT(performance-unnecess
   }
 }
 
-void raise_at(const py::list& path, const std::exception_ptr& cause) {
-  set_error(call(hooks().blame, path, as_python(cause)));
+py::object exception_of(const py::error_already_set& error) {
+  if (error.trace()) {
+    PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
+  }
+  return error.value();
+}
+
+void raise(const py::object& error) {
+  set_error(error);
   throw py::error_already_set();
+}
+
+void raise_at(const py::list& path, const std::exception_ptr& cause) {
+  raise(call(hooks().blame, path, as_python(cause)));
 }
 
 }  // namespace mtc

@@ -8,7 +8,7 @@
 #include "python/file_arrays.h"
 #include "python/gil.h"
 #include "python/hand_off.h"
-#include "python/permits.h"
+#include "python/prefetch_bindings.h"
 #include "python/runtime.h"
 #include "python/tensor_object.h"
 
@@ -16,27 +16,26 @@ namespace mtc {
 namespace {
 
 using CopyPtr = std::unique_ptr<Copy, CopyDeleter>;
-using namespace py::literals;
+
+// `options` holds every copy option, checked, under its public name.
+Spec make_spec(const py::object& device, bool always_copy, const py::dict& options) {
+  const auto flag = [&](const char* name) { return options[name].cast<bool>(); };
+  const auto size = [&](const char* name) { return options[name].cast<int64_t>(); };
+  return {.destination = {.device = c10::Device(py::str(device).cast<std::string>()),
+                          .always_copy = always_copy},
+          .options = {.pinned_staging = flag("use_pinned_staging"),
+                      .pack = flag("pack_cpu_tensors"),
+                      .alignment = size("min_packed_alignment_bytes"),
+                      .chunk_bytes = size("max_packed_chunk_bytes"),
+                      .independent = flag("independent_outputs"),
+                      .contiguous = flag("contiguous")},
+          .device = device,
+          .exclude = options["exclude"].cast<py::frozenset>(),
+          .convert_numpy = flag("convert_numpy")};
+}
 
 void bind_spec(py::module_& module) {
-  py::class_<Spec>(module, "Spec", py::module_local())
-      .def(py::init([](const py::object& device, bool always_copy, bool pinned_staging, bool pack,
-                       int64_t alignment, int64_t chunk_bytes, bool independent, bool contiguous,
-                       py::frozenset exclude, bool convert_numpy) {
-             return Spec{.destination = {.device = c10::Device(py::str(device).cast<std::string>()),
-                                         .always_copy = always_copy},
-                         .options = {.pinned_staging = pinned_staging,
-                                     .pack = pack,
-                                     .alignment = alignment,
-                                     .chunk_bytes = chunk_bytes,
-                                     .independent = independent,
-                                     .contiguous = contiguous},
-                         .device = device,
-                         .exclude = std::move(exclude),
-                         .convert_numpy = convert_numpy};
-           }),
-           "device"_a, py::kw_only(), "always_copy"_a, "pinned_staging"_a, "pack"_a, "alignment"_a,
-           "chunk_bytes"_a, "independent"_a, "contiguous"_a, "exclude"_a, "convert_numpy"_a);
+  py::class_<Spec>(module, "Spec", py::module_local()).def(py::init(&make_spec));
 
   py::enum_<Treatment>(module, "Treatment", py::module_local())
       .value("UNTOUCHED", Treatment::kUntouched)
@@ -60,12 +59,7 @@ void bind_copy(py::module_& module) {
       .def("send", &Copy::send)
       .def("prepare", &Copy::prepare)
       .def("take", &Copy::take)
-      .def("release_sources", &Copy::release_sources)
-      .def("report", [](const Copy& copy) {
-        const Tally& tally = copy.tally();
-        return py::make_tuple(tally.packed, tally.large, tally.own_to, tally.bytes,
-                              copy.background_seconds());
-      });
+      .def("release_sources", &Copy::release_sources);
 
   module.def("copy_batch", [](py::handle batch, const Spec& spec, bool background, bool settled,
                               bool cuda_in_use) {
@@ -145,18 +139,12 @@ void bind_contiguity(py::module_& module) {
 }
 
 void bind_runtime(py::module_& module) {
-  py::class_<Permits>(module, "Permits", py::module_local())
-      .def(py::init<>())
-      .def("give", &Permits::give)
-      .def("take", &Permits::take);
-
   module.attr("cuda_version") = cuda_build_version();
   module.attr("tbb_version") = checked_tbb_version();
   module.def("threads", [] { return engine().settings().threads; });
   module.def("staging_cap_bytes", [] { return engine().settings().staging_cap_bytes; });
   module.def("staging_bytes", [] { return engine().staging_bytes(); });
   module.def("stop_threads", &stop_engine_threads);
-  module.def("tolerate_graph_capture", &tolerate_graph_capture);
   module.def("upload_stream", [](int device) {
     return cuda_device(static_cast<c10::DeviceIndex>(device)).stream(Lane::kFree).id();
   });
@@ -170,6 +158,7 @@ PYBIND11_MODULE(_C, module) {
   mtc::bind_spec(module);
   mtc::bind_copy(module);
   mtc::bind_hand_off(module);
+  mtc::bind_prefetch(module);
   mtc::bind_contiguity(module);
   mtc::bind_runtime(module);
 }

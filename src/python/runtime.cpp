@@ -47,7 +47,6 @@ int process_generation() {
 }
 
 void wait_for(const std::shared_ptr<Transfer>& transfer, Phase phase) {
-  constexpr auto kSignalInterval = std::chrono::milliseconds(100);
   Engine& ours = engine();
   for (bool reached = transfer->reached(phase); !reached;) {
     without_gil([&] { reached = ours.advance(transfer, phase, Clock::now() + kSignalInterval); });

@@ -6,6 +6,9 @@
 
 namespace mtc {
 
+// How often a thread that waits without the GIL looks for Ctrl-C.
+inline constexpr auto kSignalInterval = std::chrono::milliseconds(100);
+
 // All of these need the GIL.
 
 // This process's engine, made on first use and never destroyed. A forked child gets its own.

@@ -12,16 +12,11 @@
 #include "python/array_views.h"
 #include "python/errors.h"
 #include "python/gil.h"
+#include "python/scalars.h"
 #include "python/tensor_object.h"
 
 namespace mtc {
 namespace {
-
-bool is_builtin_scalar(PyObject* object) {
-  const PyTypeObject* type = Py_TYPE(object);
-  return type == &PyUnicode_Type || type == &PyLong_Type || type == &PyFloat_Type ||
-         type == &PyBool_Type || type == &PyBytes_Type || object == Py_None;
-}
 
 // The object need not start on a cache line.
 template <size_t kBytes>

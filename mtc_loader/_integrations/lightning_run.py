@@ -1,29 +1,32 @@
 """The patches that put prefetchers into one run of a Lightning Trainer."""
 
-import dataclasses
 import inspect
 import math
-import sys
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from ._extension import _C
-from ._options import CPU, cuda_is_usable, make_spec, resolve_device
-from ._pipeline import Settings
-from ._prefetcher import Prefetcher, pipeline_of, prefetcher_with
+from .. import _compat
+from .._devices import CPU, cuda_is_usable, resolve_device
+from .._extension import _C
+from .._options import Settings
+from .._prefetch import Host, Prefetcher, inner_prefetcher, pipeline_of
+from .lightning import PACKAGES
 
 _ABSENT = object()
+_UNCOUNTED = "The loader is read on demand: Lightning does not say how many batches it will take."
 
 
-def _is_overridden(obj: object, name: str) -> bool:
-    module = getattr(getattr(obj, name, None), "__module__", None) or ""
-    ours = module.startswith(("lightning.pytorch.", "pytorch_lightning."))
-    return obj is not None and not ours
+def _is_overridden(obj: object, base: str, name: str) -> bool:
+    method = getattr(obj, name, None)
+    stock = [_compat.loaded(package, f"{base}.{name}") for package in PACKAGES]
+    return obj is not None and getattr(method, "__func__", method) not in filter(None, stock)
 
 
 def _hook_is_overridden(trainer: Any, name: str) -> bool:
-    return any(_is_overridden(obj, name) for obj in (trainer.lightning_module, trainer.datamodule))
+    owners = (trainer.lightning_module, trainer.datamodule)
+    return any(_is_overridden(owner, "LightningModule", name) for owner in owners)
 
 
 class Run:
@@ -32,9 +35,11 @@ class Run:
     @staticmethod
     def obstacle(trainer: Any) -> str | None:
         """Why batches must reach the device by the user's own means, if they must."""
+        if not _compat.can_follow(trainer):
+            return "this version of Lightning keeps its loaders in a way that it does not know"
         if _hook_is_overridden(trainer, "transfer_batch_to_device"):
             return "transfer_batch_to_device is overridden"
-        if _is_overridden(trainer.strategy, "batch_to_device"):
+        if _is_overridden(trainer.strategy, "strategies.Strategy", "batch_to_device"):
             return "the strategy overrides batch_to_device"
         if trainer.strategy.root_device.type == "xla":
             return "XLA has a device loader of its own"
@@ -49,16 +54,16 @@ class Run:
         self._device = resolve_device(trainer.strategy.root_device)
         # That hook must see CPU data, so the upload waits until it has run.
         early = not _hook_is_overridden(trainer, "on_before_batch_transfer")
-        if not early:
-            # It must also see the data as the loader made it.
-            plain = settings.options._replace(convert_numpy=False)
-            self._settings = dataclasses.replace(settings, device=CPU, options=plain)
-        else:
-            self._settings = dataclasses.replace(settings, device=self._device)
-        self._late_options = settings.options
+        self._prefetch_to = self._device if early else CPU
+        # It must also see the data as the loader made it.
+        self._settings = settings if early else settings | {"convert_numpy": False}
+        self._late_spec = _C.Spec(self._device, False, settings)
         self._batches_are_moved = early
         self._arrived: object = _ABSENT
         self._prefetchers: list[Prefetcher] = []
+        # By the prefetcher's id, what it has delivered and no loop has shown yet. Lightning's own
+        # fetcher holds one batch back.
+        self._delivered: dict[int, deque[Any]] = {}
         self._holders: list[Any] = []
         self._logged_for: object = None
         self._logged = (0, 0.0)
@@ -69,7 +74,7 @@ class Run:
 
     def end(self) -> dict[int, Any]:
         """Returns, by its id, the state of each training loader that has run ahead of it."""
-        combined = self._trainer.fit_loop._combined_loader
+        combined = _compat.combined_loader(self._trainer.fit_loop)
         ours = [] if combined is None else filter(self._is_ours, combined.flattened)
         pipelines = list(map(pipeline_of, ours))
         for owner, name, before in self._undo:
@@ -79,18 +84,19 @@ class Run:
                 setattr(owner, name, before)
         for prefetcher in self._prefetchers:
             prefetcher.close()
-        for combined in [*self._holders, *(loop._combined_loader for loop in self._loops())]:
+            self._delivered[id(prefetcher)].clear()
+        for combined in [*self._holders, *self._combined_loaders()]:
             if combined is not None:
                 combined.flattened = [self._unwrapped(loader) for loader in combined.flattened]
         return {
-            id(pipeline.source.iterable): snapshot.state
+            id(pipeline.source.iterable): snapshot.restore()
             for pipeline in pipelines
             if (snapshot := pipeline.snapshot) and snapshot.error is None
         }
 
     def log_wait(self, every: int) -> None:
         trainer = self._trainer
-        combined = trainer.fit_loop._combined_loader
+        combined = _compat.combined_loader(trainer.fit_loop)
         ours = [loader for loader in combined.flattened if self._is_ours(loader)]
         totals = [pipeline_of(loader).totals for loader in ours]
         batches = max((total.batches for total in totals), default=0)
@@ -108,11 +114,8 @@ class Run:
         self._undo.append((owner, name, vars(owner).get(name, _ABSENT)))
         setattr(owner, name, partial(method, getattr(owner, name)))
 
-    def _loops(self) -> list[Any]:
-        trainer = self._trainer
-        fit = trainer.fit_loop
-        evaluations = [fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
-        return [fit, *evaluations, trainer.predict_loop]
+    def _combined_loaders(self) -> list[Any]:
+        return list(map(_compat.combined_loader, _compat.loops_of(self._trainer)))
 
     def _is_ours(self, loader: object) -> bool:
         return any(loader is prefetcher for prefetcher in self._prefetchers)
@@ -125,17 +128,18 @@ class Run:
             return loader  # A CombinedLoader of the user's comes back on a reload.
         loader = original(loader)
         if isinstance(loader, Prefetcher):
-            self._batches_are_moved = False
-            return loader
+            return loader  # Its batches are never claimed, so Lightning moves them.
         self._release_replaced()
-        prefetcher = prefetcher_with(loader, self._settings)
-        pipeline_of(prefetcher).count_limit = partial(self._batches_left, id(prefetcher))
+        prefetcher = inner_prefetcher(loader, self._prefetch_to, self._settings)
+        delivered = self._delivered[id(prefetcher)] = deque(maxlen=2)
+        limit = partial(self._batches_left, id(prefetcher))
+        pipeline_of(prefetcher).host = Host(limit, delivered.append)
         self._prefetchers.append(prefetcher)
         return prefetcher
 
     def _release_replaced(self) -> None:
         """Frees the workers' memory of loaders that a reload has put out of use."""
-        current = [loop._combined_loader for loop in self._loops()]
+        current = self._combined_loaders()
         for combined in [held for held in self._holders if all(held is not c for c in current)]:
             self._holders.remove(combined)
             retired = [loader for loader in combined.flattened if self._is_ours(loader)]
@@ -143,12 +147,13 @@ class Run:
             for prefetcher in retired:
                 prefetcher.close()
                 self._prefetchers.remove(prefetcher)
+                self._delivered.pop(id(prefetcher)).clear()
 
     def _batches_left(self, prefetcher: int) -> float:
         """How many more batches this epoch takes. To read more would lose a stream's items."""
         trainer = self._trainer
-        for loop in self._loops():
-            combined = loop._combined_loader
+        for loop in _compat.loops_of(trainer):
+            combined = _compat.combined_loader(loop)
             loaders = [] if combined is None else list(map(id, combined.flattened))
             if prefetcher in loaders:
                 break
@@ -157,23 +162,41 @@ class Run:
         if all(held is not combined for held in self._holders):
             self._holders.append(combined)
         limits = combined.limits or [math.inf] * len(loaders)
-        if combined._mode == "sequential":
+        mode = _compat.combining_mode(combined)
+        if mode == "sequential":
             return float(limits[loaders.index(prefetcher)])
-        total = min(limits) if combined._mode == "min_size" else max(limits)
-        if loop is not trainer.fit_loop:
-            return float(total - getattr(combined._iterator, "_idx", 0))
-        left = total - getattr(loop._data_fetcher, "fetched", 0)
-        if trainer.max_steps >= 0:
+        training = loop is trainer.fit_loop
+        fetched = _compat.fetched_in_epoch(loop, training)
+        if mode is None or fetched is None:
+            pipeline = pipeline_of(combined.flattened[loaders.index(prefetcher)])
+            pipeline.source.plain_routes[_UNCOUNTED] = None
+            return 0
+        left = (min(limits) if mode == "min_size" else max(limits)) - fetched
+        if training and trainer.max_steps >= 0:
             steps = trainer.max_steps - trainer.global_step
             left = min(left, steps * trainer.accumulate_grad_batches)
         return float(left)
 
     def _note_arrival(self, original: Callable[[Any], Any], batch: Any) -> Any:
         """Every loop calls this on a batch that it has fetched, just before batch_to_device."""
+        is_ours = batch is not None and self._claim(batch)
         batch = original(batch)
-        if ".loops." in sys._getframe(1).f_globals.get("__name__", ""):
+        if is_ours:
             self._arrived = batch
         return batch
+
+    def _claim(self, batch: Any) -> bool:
+        """Whether it is a delivered batch, or a CombinedLoader's container of nothing else."""
+        for delivered in self._delivered.values():
+            for index, candidate in enumerate(delivered):
+                if candidate is batch:
+                    for _ in range(index + 1):
+                        delivered.popleft()
+                    return True
+        if not isinstance(batch, (Mapping, list, tuple)):
+            return batch is None
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        return len(batch) > 0 and all(map(self._claim, parts))
 
     def _batch_to_device(
         self, original: Callable[..., Any], batch: Any, device: Any = None, dataloader_idx: int = 0
@@ -182,7 +205,6 @@ class Run:
         if arrived is _ABSENT or device is not None:
             return original(batch, device, dataloader_idx)
         if batch is not arrived or not self._batches_are_moved:
-            spec = make_spec(self._device, False, *self._late_options)
-            batch = _C.copy_batch(batch, spec, True, False, cuda_is_usable(self._device)).take()
-        module = self._trainer.lightning_module
-        return module._call_batch_hook("on_after_batch_transfer", batch, dataloader_idx)
+            in_use = cuda_is_usable(self._device)
+            batch = _C.copy_batch(batch, self._late_spec, True, False, in_use).take()
+        return _compat.after_transfer(self._trainer.lightning_module, batch, dataloader_idx)

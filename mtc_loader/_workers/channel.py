@@ -8,8 +8,9 @@ from collections.abc import Hashable
 from multiprocessing import context, reduction
 from typing import Any, NamedTuple
 
-from ._extension import _C
-from ._options import CPU, CopyOptions, make_spec
+from .._devices import CPU
+from .._extension import _C
+from .._options import Settings
 
 _CHANNELS: "weakref.WeakValueDictionary[str, Channel]" = weakref.WeakValueDictionary()
 
@@ -20,6 +21,10 @@ class Selection(NamedTuple):
     exclude: frozenset[Hashable]
     convert_numpy: bool
 
+    @staticmethod
+    def of(options: Settings) -> "Selection":
+        return Selection(options["exclude"], options["convert_numpy"])
+
 
 class Channel:
     """One nameless file, which is gone with the last process that holds it.
@@ -27,14 +32,14 @@ class Channel:
     See Note [Slots] in the C++ sources for who owns which part of it when.
     """
 
-    def __init__(self, options: CopyOptions, inherited: tuple[str, int] | None = None) -> None:
+    def __init__(self, options: Settings, inherited: tuple[str, int] | None = None) -> None:
         self._options = options
         self.token, self._fd = inherited or (secrets.token_hex(8), _C.SlotFile.create())
         weakref.finalize(self, os.close, self._fd).atexit = False
-        self.selection = Selection(options.exclude, options.convert_numpy)
+        self.selection = Selection.of(options)
         # The layout is the target's, so that each of its buffers is one range of the slot.
-        layout = options._replace(independent_outputs=False, contiguous=False)
-        self.pack_spec = make_spec(CPU, True, *layout)
+        layout = options | {"independent_outputs": False, "contiguous": False}
+        self.pack_spec = _C.Spec(CPU, True, layout)
         self._process = os.getpid()
         self._file = _C.SlotFile(self._fd)
         self._can_pin = True
@@ -73,11 +78,11 @@ class Channel:
         return _inherit, (self._options, self.token, reduction.DupFd(self._fd))
 
 
-def _inherit(options: CopyOptions, token: str, fd: Any) -> Channel:
+def _inherit(options: Settings, token: str, fd: Any) -> Channel:
     return Channel(options, (token, fd.detach()))
 
 
-def open_channel(options: CopyOptions) -> Channel | None:
+def open_channel(options: Settings) -> Channel | None:
     """None, with a warning, where the system has no such memory to give."""
     try:
         return Channel(options)

@@ -4,8 +4,8 @@ import platform
 
 import torch
 
-from . import __version__
-from ._extension import _C, REBUILD
+from .. import __version__
+from .._extension import _C, REBUILD
 
 
 def describe() -> dict[str, str]:

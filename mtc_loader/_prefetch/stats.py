@@ -30,26 +30,33 @@ class PrefetchStats:
     #: What the consumer spent in `next()`, and between one `next()` and the following.
     wait_seconds: float = 0.0
     consumer_seconds: float = 0.0
+    #: Asking the source for its state, and copying that.
+    state_seconds: float = 0.0
+    #: Why a faster route was not taken, one sentence for each.
+    plain_routes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         if self.batches == 0:
             return "No batch has been delivered yet."
         ms = 1000 / self.batches
         pinned = (self.staging_bytes + self.pinned_slot_bytes) / _MIB
-        return (
+        state = f"its state {self.state_seconds * ms:.2f} ms, " if self.state_seconds else ""
+        summary = (
             f"{self.batches} batches, {self.bytes / _MIB:.1f} MiB: {self.packed_tensors} packed "
             f"tensors, {self.large_tensors} large, {self.own_to_leaves} by their own .to(). "
             f"Pinned memory: {pinned:.0f} MiB.\n"
-            f"Per batch: source {self.source_seconds * ms:.2f} ms, staging "
+            f"Per batch: source {self.source_seconds * ms:.2f} ms, {state}staging "
             f"{self.staging_seconds * ms:.2f} ms, consumer waiting {self.wait_seconds * ms:.2f} ms."
-            f"\n{self._verdict()}"
         )
+        return "\n".join([summary, *self.plain_routes, self._verdict()])
 
     def _verdict(self) -> str:
         share = self.wait_seconds / max(self.wait_seconds + self.consumer_seconds, 1e-12)
         if share < _NEGLIGIBLE_WAIT:
             return "The bottleneck is your step, not the data: there is nothing to tune here."
-        if self.source_seconds >= self.staging_seconds:
+        if self.state_seconds > max(self.source_seconds, self.staging_seconds):
+            cause, cure = "tracking the source's state", "a smaller state or track_state=False"
+        elif self.source_seconds >= self.staging_seconds:
             cause, cure = "the source", "more DataLoader workers or cheaper preprocessing"
         elif self.own_to_leaves > self.packed_tensors + self.large_tensors:
             cause, cure = "leaves that move themselves", "register_container() or plain tensors"

@@ -12,7 +12,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
-from ._prefetcher import Prefetcher
+from .._compat import keep_gpu_busy
+from .._prefetch import Prefetcher
 
 _DTYPES = (torch.uint8, torch.float16, torch.float32, torch.int64, torch.complex128)
 _MIB = 1024 * 1024
@@ -108,7 +109,7 @@ def soak(batches: int, device: torch.device, workers: int, seed: int) -> bool:
                 indexes[:] = range(length + extra)
             for batch, index in zip(prefetcher, indexes[:length], strict=False):
                 if device.type == "cuda" and draw.random() < 0.02:
-                    torch.cuda._sleep(draw.randrange(2_000_000))
+                    keep_gpu_busy(draw.randrange(2_000_000))
                 # The read is queued and the batch dropped, so memory that is reused early shows.
                 outline, seen = _outline(batch["tensors"]), _all_bytes(batch.pop("tensors"))
                 expected = dataset[index]["tensors"]

@@ -1,0 +1,244 @@
+"""Every use of another library's private name.
+
+Each function looks its names up when it is called, and says so in its result where one is missing.
+Its caller then takes a plain route. No library is imported here but torch: another one's objects
+can only turn up once the program has imported it.
+"""
+
+import inspect
+import multiprocessing
+import pickle
+import sys
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import IO, Any, NamedTuple
+
+import torch
+
+_STATEFUL_LOADER = "torchdata.stateful_dataloader.stateful_dataloader"
+_LOOP_KINDS = ("fit", "evaluation", "prediction")
+_NEEDS_SAMPLER = "_requires_distributed_sampler"
+_MISSING: Any = object()
+
+
+def _attribute(owner: object, name: str) -> Any:
+    """The only place that reads a name, so that a test can take any of them away."""
+    return getattr(owner, name, _MISSING)
+
+
+def _find(owner: object, path: str, default: Any = None) -> Any:
+    for name in path.split("."):
+        if (owner := _attribute(owner, name)) is _MISSING:
+            return default
+    return owner
+
+
+def _has(owner: object, *paths: str) -> bool:
+    return all(_find(owner, path, _MISSING) is not _MISSING for path in paths)
+
+
+def loaded(module: str, path: str) -> Any:
+    """A name from a module that the program has imported, or None."""
+    return _find(sys.modules[module], path) if sys.modules.get(module) else None
+
+
+# Tensors and containers
+
+
+def pytree() -> Any:
+    """PyTorch's registry of containers, or None."""
+    module = _find(torch.utils, "_pytree")
+    names = ("SUPPORTED_NODES", "GetAttrKey", "MappingKey", "tree_map_only")
+    return module if _has(module, *names) else None
+
+
+def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
+    """The indices and values of a sparse COO tensor. The public methods need a coalesced one."""
+    methods = [_find(tensor, "_indices"), _find(tensor, "_values")]
+    return None if None in methods else [method() for method in methods]
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    """Occupies the current stream, for a time in proportion to `cycles`."""
+    if sleep := _find(torch.cuda, "_sleep"):
+        sleep(cycles)
+    else:
+        torch.ones(2, cycles // 256 + 1, device="cuda").cumsum(1)
+
+
+def archive_loader() -> Callable[[IO[bytes], torch.device, bool, Any], Any] | None:
+    """What `torch.load` unpickles a zip archive with, over storages that the caller provides."""
+    load, reader = _find(torch.serialization, "_load"), _find(torch, "_C.PyTorchFileReader")
+    restricted = _find(torch, "_weights_only_unpickler")
+    if None in (load, reader, restricted):
+        return None
+    parameters = list(inspect.signature(load).parameters)
+    if parameters[:3] != ["zip_file", "map_location", "pickle_module"]:
+        return None
+
+    def unpickle(file: IO[bytes], device: torch.device, weights_only: bool, storages: Any) -> Any:
+        module = restricted if weights_only else pickle
+        checks = {"weights_only": weights_only} if "weights_only" in parameters else {}
+        return load(
+            reader(file), device, module, overall_storage=storages, encoding="utf-8", **checks
+        )
+
+    return unpickle if "overall_storage" in parameters else None
+
+
+#: What a pickle can call without anything reading a tensor's values. Any other call is waited for.
+BLIND_REBUILDS = frozenset(
+    f"torch._utils _rebuild_{kind}" for kind in ("parameter", "tensor_v2", "tensor_v3")
+)
+
+
+# DataLoaders
+
+
+class Collation(NamedTuple):
+    """The parts of `default_collate`."""
+
+    collate: Callable[..., Any]
+    handlers: dict[Any, Callable[..., Any]]
+    stack: Callable[..., Any]
+    #: The handlers that come with PyTorch. None of them reads a stack that it has asked for.
+    stock_handlers: list[Callable[..., Any]]
+
+
+def collation() -> Collation | None:
+    module = _find(torch.utils.data, "_utils.collate")
+    kinds = ("tensor", "numpy_array", "numpy_scalar", "float", "int", "str")
+    names = ("collate", "default_collate_fn_map", *(f"collate_{kind}_fn" for kind in kinds))
+    collate, handlers, *stock = parts = [_find(module, name) for name in names]
+    return None if None in parts else Collation(collate, handlers, stock[0], stock)
+
+
+def worker_loops() -> list[Callable[..., Any]]:
+    """The functions that put what `collate_fn` returns into their `data_queue`, unread."""
+    loops = (
+        _find(torch.utils.data, "_utils.worker._worker_loop"),
+        loaded("torchdata.stateful_dataloader.worker", "_worker_loop"),
+    )
+    return [loop for loop in loops if loop is not None]
+
+
+def worker_arguments(target: object, args: tuple[Any, ...]) -> dict[str, Any] | None:
+    """A known worker loop's arguments by name, with `collate_fn` and `data_queue` among them."""
+    for loop in worker_loops():
+        names = list(inspect.signature(loop).parameters)[: len(args)] if loop is target else []
+        if len(names) == len(args) and {"collate_fn", "data_queue"} <= set(names):
+            return dict(zip(names, args, strict=True))
+    return None
+
+
+def own_worker_arguments() -> dict[str, Any] | None:
+    """The same for this process, if it is a worker."""
+    process = multiprocessing.current_process()
+    return worker_arguments(_find(process, "_target"), _find(process, "_args", ()))
+
+
+def is_worker_iterator(iterator: object) -> bool:
+    """Whether it passes on what a worker sent, unread. A subclass of such a one may not."""
+    return type(iterator) in (
+        _find(torch.utils.data.dataloader, "_MultiProcessingDataLoaderIter"),
+        loaded(_STATEFUL_LOADER, "_StatefulMultiProcessingDataLoaderIter"),
+    )
+
+
+def is_workerless_iterator(iterator: object) -> bool:
+    return type(iterator) in (
+        _find(torch.utils.data.dataloader, "_SingleProcessDataLoaderIter"),
+        loaded(_STATEFUL_LOADER, "_StatefulSingleProcessDataLoaderIter"),
+    )
+
+
+def workers_are_processes(iterator: object) -> bool:
+    workers = _find(iterator, "_workers") if is_worker_iterator(iterator) else None
+    return bool(workers) and all(isinstance(worker, BaseProcess) for worker in workers or ())
+
+
+def kept_iterator(loader: object) -> Any:
+    """The iterator that a loader with persistent workers uses for every epoch, or None."""
+    return _find(loader, "_iterator")
+
+
+def wrap_worker_queue(iterator: Any, wrapper: type) -> Any:
+    """Puts `wrapper(queue)` around the queue that the iterator waits on, once. None if it cannot.
+
+    The iterator calls `get(timeout=...)`. It has changed nothing by then that it cannot go on from,
+    and it catches only an `Exception`.
+    """
+    queue = _find(iterator, "_data_queue") if is_worker_iterator(iterator) else None
+    if queue is not None and not isinstance(queue, wrapper):
+        queue = iterator._data_queue = wrapper(queue)
+    return queue
+
+
+def take_over_pinning(iterator: Any) -> Callable[[Any], Any] | None:
+    """Stops an iterator without workers from pinning. Returns the function that it pinned with."""
+    pin = _find(torch.utils.data, "_utils.pin_memory.pin_memory")
+    if pin is None or not is_workerless_iterator(iterator) or not _find(iterator, "_pin_memory"):
+        return None
+    iterator._pin_memory = False
+    return pin  # type: ignore[no-any-return]
+
+
+# Lightning and Fabric
+
+
+def fabric_attributes(loader: object) -> tuple[str, str] | None:
+    """Where a Fabric loader keeps its inner loader and its device. None for any other object."""
+    for package in ("lightning.fabric", "lightning_fabric"):
+        cls = loaded(f"{package}.wrappers", "_FabricDataLoader")
+        if cls and isinstance(loader, cls) and _has(loader, "_dataloader", "_device"):
+            return "_dataloader", "_device"
+    return None
+
+
+def loader_set_up_steps(package: str) -> tuple[list[tuple[Any, str]], tuple[Any, str]] | None:
+    """Two steps of a Trainer, as owners and names: the trial `iter()`, and adding a sampler.
+
+    The first takes `(loader, ...)`, and the second `(connector, loader, ...)`.
+    """
+    loops = [sys.modules.get(f"{package}.loops.{kind}_loop") for kind in _LOOP_KINDS]
+    connector = loaded(f"{package}.trainer.connectors.data_connector", "_DataConnector")
+    trial, prepare = "_check_dataloader_iterable", "_prepare_dataloader"
+    if all(_has(loop, trial) for loop in loops) and _has(connector, prepare, _NEEDS_SAMPLER):
+        return [(loop, trial) for loop in loops], (connector, prepare)
+    return None
+
+
+def would_add_sampler(connector: object, loader: object) -> bool:
+    return bool(_find(connector, _NEEDS_SAMPLER)(loader))
+
+
+def loops_of(trainer: Any) -> list[Any]:
+    fit = trainer.fit_loop
+    evaluations = [fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
+    return [fit, *evaluations, trainer.predict_loop]
+
+
+def can_follow(trainer: Any) -> bool:
+    """Whether `combined_loader` and `after_transfer` work for this Trainer."""
+    loops = loops_of(trainer)
+    hooks = _has(trainer.lightning_module, "_call_batch_hook")
+    return hooks and all(_has(loop, "_combined_loader") for loop in loops)
+
+
+def combined_loader(loop: object) -> Any:
+    """The loop's CombinedLoader, which is None until the loop has been set up."""
+    return _find(loop, "_combined_loader")
+
+
+def after_transfer(module: object, batch: Any, dataloader_idx: int) -> Any:
+    return _find(module, "_call_batch_hook")("on_after_batch_transfer", batch, dataloader_idx)
+
+
+def combining_mode(combined: object) -> str | None:
+    return _find(combined, "_mode")  # type: ignore[no-any-return]
+
+
+def fetched_in_epoch(loop: object, training: bool) -> int | None:
+    """How many batches the loop has taken from its CombinedLoader."""
+    path = "_data_fetcher.fetched" if training else "_combined_loader._iterator._idx"
+    return _find(loop, path)  # type: ignore[no-any-return]

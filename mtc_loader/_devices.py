@@ -1,0 +1,71 @@
+"""Checks the device that a caller names."""
+
+import functools
+import gc
+import os
+
+import torch
+
+from ._extension import _C, REBUILD
+
+DeviceLike = torch.device | str | int | None
+
+CPU = torch.device("cpu")
+
+
+def resolve_device(device: DeviceLike) -> torch.device:
+    """The device with its index, which for a bare "cuda" is the calling thread's."""
+    if device is None:
+        if not torch.cuda.is_available():
+            return CPU
+        device = "cuda"
+    if not isinstance(device, (str, torch.device, int)) or isinstance(device, bool):
+        raise TypeError(f"device must be a torch.device, a string or an index, got {device!r}")
+    known = _checked_device(device)
+    return known if known is not None else _gpu(torch.cuda.current_device())
+
+
+@functools.lru_cache(maxsize=256)
+def _checked_device(name: torch.device | str | int) -> torch.device | None:
+    """None stands for the current GPU."""
+    try:
+        device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
+    except RuntimeError as error:
+        raise ValueError(f"device {name!r} is not a device that torch knows: {error}") from None
+    if device.type == "cpu":
+        return CPU
+    if device.type != "cuda":
+        try:
+            return torch.empty(0, device=device).device
+        except (AssertionError, ImportError, RuntimeError) as error:
+            raise RuntimeError(f"device {name!r} is not available here") from error
+    if not torch.cuda.is_available():
+        reason = "no GPU is available" if torch.version.cuda else "this torch has no CUDA support"
+        raise RuntimeError(f"cannot copy to CUDA device {name!r}: {reason}")
+    return None if device.index is None else _gpu(device.index)
+
+
+@functools.cache
+def _gpu(index: int) -> torch.device:
+    if not _C.cuda_version:
+        raise RuntimeError(
+            "mtc_loader was built without its CUDA back end. Install a CUDA Toolkit that matches "
+            f"torch's {torch.version.cuda}, then run: MTC_LOADER_CUDA=1 {REBUILD}"
+        )
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"there is no cuda:{index}: {torch.cuda.device_count()} GPUs are visible")
+    torch.cuda.init()
+    # Freeing an output records a CUDA event, which aborts a forked child. So a child, such as a
+    # DataLoader worker, must not collect the garbage that it inherits.
+    os.register_at_fork(after_in_child=gc.freeze)
+    return torch.device("cuda", index)
+
+
+def cuda_is_usable(device: torch.device) -> bool:
+    """Whether this process has initialised CUDA. Raises if the device needs that and cannot."""
+    if torch.cuda.is_initialized():
+        return True
+    if device.type == "cuda":
+        torch.cuda.init()  # In a forked child this raises torch's own explanation.
+        return True
+    return False

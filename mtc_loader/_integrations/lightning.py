@@ -1,0 +1,83 @@
+"""Fabric's loaders, and a Prefetcher that is passed straight to a Lightning Trainer."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _compat
+from .._prefetch import Adapter, Prefetcher, Wrapping, pipeline_of
+from .sharding import lacks_sharding
+
+PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+_UNSHARDED = (
+    "Lightning cannot add its distributed sampler to a DataLoader inside a Prefetcher, so every "
+    "rank would read the whole dataset. Pass the DataLoader itself, and add "
+    "mtc_loader.lightning.PrefetchCallback() to the Trainer's callbacks."
+)
+
+
+def _sparing_prefetchers(trial: Callable[..., Any]) -> Callable[..., Any]:
+    """Lightning calls iter() on what is not a DataLoader, only to see that it can.
+
+    Passed on, that call would start workers and draw a seed, and so change the epoch's order.
+    """
+
+    @functools.wraps(trial)
+    def guarded(loader: object, *args: Any, **kwargs: Any) -> Any:
+        return None if isinstance(loader, Prefetcher) else trial(loader, *args, **kwargs)
+
+    return guarded
+
+
+def _refusing_unsharded(prepare: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(prepare)
+    def guarded(connector: object, dataloader: object, *args: Any, **kwargs: Any) -> Any:
+        source = dataloader
+        while isinstance(source, Prefetcher) and not pipeline_of(source).is_inner:
+            source = pipeline_of(source).source.iterable
+        hidden = source is not dataloader and lacks_sharding(source)
+        if hidden and _compat.would_add_sampler(connector, source):
+            raise RuntimeError(_UNSHARDED)
+        return prepare(connector, dataloader, *args, **kwargs)
+
+    return guarded
+
+
+class LightningAdapter(Adapter):
+    """A Trainer has no hook that sees a loader first, so two of its steps are wrapped.
+
+    For anything but a Prefetcher, the wrappers only call what they wrap.
+    """
+
+    def __init__(self) -> None:
+        self._guarded: set[str] = set()
+
+    def wrapping_of(self, source: object) -> Wrapping | None:
+        attributes = _compat.fabric_attributes(source)
+        return None if attributes is None else Wrapping(*attributes)
+
+    def get_ready(self) -> None:
+        for package in self._unguarded():
+            if steps := _compat.loader_set_up_steps(package):
+                trials, (connector, prepare) = steps
+                for owner, name in trials:
+                    setattr(owner, name, _sparing_prefetchers(getattr(owner, name)))
+                setattr(connector, prepare, _refusing_unsharded(getattr(connector, prepare)))
+                self._guarded.add(package)
+
+    def before_iter(self, source: object) -> bool:
+        if not self._unguarded():
+            return False
+        self.get_ready()
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if self._unguarded() and distributed and lacks_sharding(source):
+            warnings.warn(f"If this Prefetcher feeds a Trainer: {_UNSHARDED}", stacklevel=3)
+        return True
+
+    def _unguarded(self) -> list[str]:
+        return [name for name in PACKAGES if name in sys.modules and name not in self._guarded]

@@ -1,0 +1,220 @@
+"""Pulls batches from one iterator and starts their copies."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from .. import _compat
+from .._devices import cuda_is_usable
+from .._extension import _C
+from .._workers import Abandoned, Gate, Packet, Selection, current, gate_of
+from .disposal import dispose
+from .draws import Draws
+from .history import History
+from .source import Source
+
+_ON_DEMAND = (
+    "The loader is read on demand: it has a time-out or persistent workers, and its wait for them "
+    "cannot be controlled."
+)
+_UNPACKED = (
+    "Some batches were not uploaded from the workers' memory. The loader's iterator is not "
+    "PyTorch's own, its workers are threads or started earlier, or a batch had nothing to pack."
+)
+
+
+class Feed:
+    """One thread at a time may pull. See Note [Who owns a batch] in the C++ sources."""
+
+    def __init__(
+        self, source: Source, device: torch.device, spec: _C.Spec, mailbox: _C.Mailbox
+    ) -> None:
+        self.source = source
+        self.mailbox = mailbox
+        tracked = source.is_stateful and source.settings["track_state"]
+        self.history = History(source.iterable if tracked else None, mailbox)
+        self.draws = [Draws(generator) for generator in source.generators()]
+        self.iterator: Iterator[Any] | None = None
+        self.ended = False
+        self.closed = False
+        #: Whether the puller is in the source's code, which may block for ever.
+        self.in_source = False
+        self.on_demand = False
+        self.gate: Gate | None = None
+        self.selection: Selection | None = None
+        self._device = device
+        self._spec = spec
+        self._pins = source.pins
+        self._entry: _C.Entry | None = None
+        # Copies that may still be reading their sources, oldest first.
+        self._reading: list[_C.Copy] = []
+
+    def attach(self, iterator: Iterator[Any]) -> None:
+        """Reads from this iterator from now on, and finds the routes that are safe for it."""
+        if iterator is self.iterator:
+            return
+        source, settings, kind = self.source, self.source.settings, self._device.type
+        self.gate = gate_of(iterator)
+        #: Whether an abandoned `next()` can be repeated.
+        self.resumable = self.gate is not None
+        self._from_processes = _compat.workers_are_processes(iterator)
+        self._wants_packets = source.has_workers and settings["pack_in_workers"]
+        takes_packets = self._wants_packets and self._from_processes and kind in ("cpu", "cuda")
+        self.selection = Selection.of(settings) if takes_packets else None
+        # An upload takes every plain tensor through pinned memory of our own.
+        stages_all = kind == "cuda" and settings["use_pinned_staging"] and not settings["exclude"]
+        self._pin = _compat.take_over_pinning(iterator) if stages_all and source.pins else None
+        self._first = True
+        self.iterator, self.ended = iterator, False
+
+    @property
+    def is_dry(self) -> bool:
+        return self.ended or self.closed
+
+    @property
+    def unposted(self) -> bool:
+        """Whether a pull that was cut short holds a batch."""
+        entry = self._entry
+        return entry is not None and entry.read and not entry.ended and not entry.posted
+
+    def pull(self) -> _C.Entry | None:
+        """The entry to post next. None at the end, and where the wait was abandoned.
+
+        An interrupted call can be repeated, as each step leaves its result in the entry.
+        """
+        if self._entry is None or self._entry.posted:
+            # A source other than a worker may refill the memory of its last batch.
+            self._release_sources(wait=not self._from_processes)
+            self._entry = _C.Entry()
+        entry = self._entry
+        try:
+            self.in_source = True
+            if not entry.read:
+                self._read(entry)
+            if entry.read and not entry.ended and self.history.stateful is not None:
+                began = perf_counter()
+                self.history.record(self.mailbox.posted + 1)
+                entry.state_seconds += perf_counter() - began
+        finally:
+            self.in_source = False
+        if entry.ended:
+            self.ended, self._entry = True, None
+        if entry.ended or not entry.read or self.closed:
+            return None
+        if entry.error is None:
+            self._start_copy(entry)
+        return entry
+
+    def post(self, entry: _C.Entry) -> None:
+        self.mailbox.put(entry)
+        self._entry = None
+        self._release_sources(wait=False)
+
+    def forget(self) -> None:
+        """Drops all that was read ahead. No pull may be running our code."""
+        self._entry = None
+        self.mailbox.clear()
+        for draws in self.draws:
+            draws.forget()
+
+    def release(self) -> None:
+        """Lets go of a closed feed's iterator. A pull that is blocked in it will start no copy."""
+        self.forget()
+        self._reading, self.gate = [], None
+        last_reference: list[object] = [self.iterator]
+        self.iterator = None
+        if self.source.has_workers or self.resumable:
+            dispose(last_reference)
+
+    # These three make it a Waiter.
+
+    def gives_up(self) -> bool:
+        wanted = self.mailbox.streaming or self.mailbox.starved_seconds > 0
+        return self.closed or (self.resumable and not wanted)
+
+    def starved_seconds(self) -> float:
+        return self.mailbox.starved_seconds
+
+    def has_waited(self) -> None:
+        for draws in self.draws:
+            draws.before_draw()
+
+    def _read(self, entry: _C.Entry) -> None:
+        if (iterator := self.iterator) is None:
+            return
+        self.has_waited()
+        # A subclass whose __iter__ is a generator starts its workers only now.
+        starting = self._first and self.gate is None
+        outer = current.waiter
+        with self.source.packing() if starting else contextlib.nullcontext():
+            try:
+                current.waiter = self
+                entry.read_from(iterator)
+            except Abandoned:
+                return
+            finally:
+                current.waiter = outer
+        for draws in self.draws:
+            draws.after_draw(self.mailbox.posted + 1, self.mailbox.delivered)
+        if starting:
+            self._find_gate()
+
+    def _find_gate(self) -> None:
+        source = self.source
+        if source.has_persistent_workers:
+            self.gate = gate_of(_compat.kept_iterator(source.iterable))
+        # Without a gate, a pull ahead of time could time out, or be impossible to end at a break.
+        at_risk = source.has_persistent_workers or (source.has_workers and source.iterable.timeout)
+        if at_risk and self.gate is None:
+            self.on_demand = True
+            self.mailbox.set_limit(0)
+            source.plain_routes[_ON_DEMAND] = None
+        self._first = False
+
+    def _start_copy(self, entry: _C.Entry) -> None:
+        began = perf_counter()
+        if entry.copy is None:
+            try:
+                entry.copy = self._copy_of(entry)
+            except Exception as error:
+                entry.error = error
+                return
+        self._reading.append(entry.copy)
+        entry.start_seconds += perf_counter() - began
+        if self._pin is not None:
+            entry.copy.send()  # As after pinning, the step may now write to the dataset's memory.
+
+    def _copy_of(self, entry: _C.Entry) -> _C.Copy:
+        batch = entry.batch
+        if type(batch) is not Packet:
+            if self._wants_packets:
+                self.source.plain_routes[_UNPACKED] = None
+            if self._pin is not None:
+                batch = _pin_objects(batch, self._pin)
+            settled = self._from_processes or self._pins
+            return _C.copy_batch(batch, self._spec, True, settled, cuda_is_usable(self._device))
+        entry.from_worker = True
+        if self._device.type == "cuda":
+            batch.channel.pin(batch.slot, self._spec)
+        pin_results = self._pins and self._device.type == "cpu"
+        if pin_results:
+            torch.cuda.init()
+        return _C.copy_slot(batch.slot, batch.objects, self._spec, pin_results)
+
+    def _release_sources(self, wait: bool) -> None:
+        self._reading = [copy for copy in self._reading if not copy.release_sources(wait)]
+
+
+def _pin_objects(node: Any, pin: Callable[[Any], Any]) -> Any:
+    """Pins only what may reach the user unmoved."""
+    cls = type(node)
+    if cls is torch.Tensor or cls is str:
+        return node
+    if cls is dict:
+        return {key: _pin_objects(value, pin) for key, value in node.items()}
+    if cls is list or cls is tuple:
+        return cls(_pin_objects(item, pin) for item in node)
+    return pin(node)

@@ -1,0 +1,90 @@
+"""A source's state after each batch in flight, so that a checkpoint is never ahead."""
+
+import copy
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._extension import _C
+
+_SMALLEST_COMPARED_BYTES = 64 * 1024
+
+
+def copy_state(state: Any, earlier: Any = None) -> Any:
+    """A deep copy, which shares with an earlier copy whatever has not changed since."""
+    try:
+        return _C.copy_state(state, earlier, _copy_other)
+    except RecursionError:
+        return copy.deepcopy(state)
+
+
+def _copy_other(value: Any, earlier: Any, memo: dict[int, Any]) -> Any:
+    return earlier if _is_same_index_array(value, earlier) else copy.deepcopy(value, memo)
+
+
+def _is_same_index_array(value: Any, earlier: Any) -> bool:
+    """Integers alone: floating-point values can be equal and still differ in their bits."""
+    if type(value) is not type(earlier):
+        return False
+    if type(value) is torch.Tensor:
+        if not all(
+            x.is_cpu and x.layout == torch.strided and not vars(x) for x in (value, earlier)
+        ):
+            return False
+        equal: Any = torch.equal
+        is_integer = value.dtype in (torch.int64, torch.int32) and not value.is_nested
+    else:
+        equal = np.array_equal
+        is_integer = type(value) is np.ndarray and value.dtype.kind in "iu"
+    large = is_integer and value.nbytes >= _SMALLEST_COMPARED_BYTES
+    return bool(large and value.dtype == earlier.dtype and equal(value, earlier))
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """The state after so many entries, or the error that asking for it gave."""
+
+    entries: int
+    state: Any = None
+    error: Exception | None = None
+
+    def restore(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return copy_state(self.state)
+
+
+class History:
+    """The reader records, and any thread may look."""
+
+    def __init__(self, stateful: Any, mailbox: _C.Mailbox) -> None:
+        """`stateful` is None where there is nothing to track."""
+        self.stateful = stateful
+        self._mailbox = mailbox
+        self._snapshots: deque[Snapshot] = deque()
+
+    def record(self, entries: int) -> None:
+        """Does nothing for a moment that it has recorded before."""
+        snapshots, stateful = self._snapshots, self.stateful
+        if stateful is None or (snapshots and snapshots[-1].entries >= entries):
+            return
+        earlier = snapshots[-1].state if snapshots else None
+        try:
+            snapshot = Snapshot(entries, copy_state(stateful.state_dict(), earlier))
+        except Exception as error:
+            snapshot = Snapshot(entries, error=error.with_traceback(None))
+        snapshots.append(snapshot)
+        while len(snapshots) > 1 and snapshots[1].entries <= self._mailbox.delivered:
+            snapshots.popleft()
+
+    def as_delivered(self) -> Snapshot | None:
+        """None while the source's own state is the right one."""
+        snapshots = reversed(self._snapshots.copy())
+        delivered = self._mailbox.delivered
+        return next((each for each in snapshots if each.entries <= delivered), None)
+
+    def forget(self) -> None:
+        self._snapshots = deque()

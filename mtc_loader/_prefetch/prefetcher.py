@@ -1,0 +1,154 @@
+"""The drop-in wrapper around an iterable of batches."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from typing_extensions import Unpack
+
+from .._devices import DeviceLike, resolve_device
+from .._options import PrefetchOptions, Settings, check, takes
+from .adapters import ADAPTERS, Adapter, iterate_around, register, wrapping_of
+from .pipeline import Pipeline
+from .restarts import starts_afresh
+from .stats import PrefetchStats
+
+_REPOSITIONING = ("load_state_dict", "reset", "seek")
+
+PrefetcherT = TypeVar("PrefetcherT", bound="Prefetcher")
+
+
+class Prefetcher:
+    """Yields the batches of `source` on `device`, keeping `depth` of them in flight.
+
+    It can be iterated many times. Attribute reads and writes reach the source. It has
+    `state_dict()` and `load_state_dict()` exactly when the source has, and they describe the last
+    batch that was delivered.
+    """
+
+    # Our own names are mangled, so that they hide none of the source's.
+    __source: Any
+    __pipeline: Pipeline
+    __inner: "Prefetcher | None"
+
+    @takes(PrefetchOptions)
+    def __init__(
+        self, source: Iterable[Any], device: DeviceLike = None, **options: Unpack[PrefetchOptions]
+    ) -> None:
+        """Reads nothing until it is iterated.
+
+        Args:
+            source: Any iterable, such as a DataLoader.
+            device: The target. None is the current CUDA device, or the CPU where there is none.
+        """
+        if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+            raise TypeError(f"source must be iterable, got {type(source).__name__}")
+        settings = check(PrefetchOptions, options, "Prefetcher")
+        _set_up(self, source, resolve_device(device), settings)
+
+    def __getstate__(self) -> tuple[Any, Settings]:
+        return self.__source, {"device": self.__pipeline.device, **self.__pipeline.settings}
+
+    def __setstate__(self, state: tuple[Any, Settings]) -> None:
+        source, options = state[0], dict(state[1])
+        device = options.pop("device")
+        _set_up(self, source, device, check(PrefetchOptions, options))
+
+    def __iter__(self) -> Iterator[Any]:
+        source, pipeline = self.__source, self.__pipeline
+        if self.__inner is not None and (wrapping := wrapping_of(source)):
+            return iterate_around(source, wrapping, self.__inner)
+        trials = [] if pipeline.is_inner else [each.before_iter(source) for each in ADAPTERS]
+        return _Deferred(pipeline.begin) if any(trials) else pipeline.begin()
+
+    def __len__(self) -> int:
+        return len(self.__source)
+
+    def __bool__(self) -> bool:
+        return bool(self.__source)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_Prefetcher__")):
+            raise AttributeError(name)
+        return getattr(self.__source, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = vars(self)
+        if "_Prefetcher__source" not in own or name in own or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.__source, name, value)
+
+    def __enter__(self: PrefetcherT) -> PrefetcherT:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        device, depth = str(self.__pipeline.device), self.__pipeline.settings["depth"]
+        return f"Prefetcher({self.__source!r}, {device!r}, depth={depth})"
+
+    def close(self) -> None:
+        """Ends its iterators and frees what they hold. The source itself is not closed."""
+        self.__pipeline.close()
+
+    def stats(self) -> PrefetchStats:
+        """Totals since it was made. Print them to learn what the bottleneck is."""
+        return self.__pipeline.stats()
+
+
+def _set_up(prefetcher: Prefetcher, source: Any, device: torch.device, settings: Settings) -> None:
+    own = vars(prefetcher)
+    # It comes first, so that the pipeline is the last to let go of it. See Source.__del__.
+    own["_Prefetcher__source"] = source
+    if wrapping := wrapping_of(source):
+        # The wrapping loader asks for the state after every batch, and keeps it.
+        tracking = settings | {"track_state": True}
+        inner = inner_prefetcher(getattr(source, wrapping.inner), device, tracking)
+        own.update(_Prefetcher__inner=inner, _Prefetcher__pipeline=pipeline_of(inner))
+        return
+    pipeline = Pipeline(source, device, settings)
+    own.update(_Prefetcher__inner=None, _Prefetcher__pipeline=pipeline)
+    # In the instance, where a static look-up finds them without calling __getattr__.
+    moves = {name: partial(pipeline.reposition, name) for name in _REPOSITIONING}
+    for name, method in {"state_dict": pipeline.source_state, **moves}.items():
+        if callable(getattr(source, name, None)) and not hasattr(type(prefetcher), name):
+            own[name] = method
+    for adapter in ADAPTERS:
+        adapter.get_ready()
+
+
+def inner_prefetcher(source: Any, device: torch.device, settings: Settings) -> Prefetcher:
+    """One that stands inside a framework."""
+    prefetcher = Prefetcher.__new__(Prefetcher)
+    _set_up(prefetcher, source, device, settings)
+    pipeline_of(prefetcher).is_inner = True
+    return prefetcher
+
+
+def pipeline_of(prefetcher: Prefetcher) -> Pipeline:
+    pipeline: Pipeline = vars(prefetcher)["_Prefetcher__pipeline"]
+    return pipeline
+
+
+class _Deferred(Iterator[Any]):
+    """Begins at its first `next()`, since `iter(source)` may start workers and draw a seed."""
+
+    def __init__(self, begin: Callable[[], Iterator[Any]]) -> None:
+        self._begin = begin
+        self._batches: Iterator[Any] | None = None
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            self._batches = self._begin()
+        return next(self._batches)
+
+
+class _Nested(Adapter):
+    def starts_afresh(self, source: object) -> bool:
+        return isinstance(source, Prefetcher) and starts_afresh(pipeline_of(source).source.iterable)
+
+
+register(_Nested())

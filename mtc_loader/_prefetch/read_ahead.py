@@ -1,0 +1,173 @@
+"""One pass over a source, as a state machine."""
+
+import atexit
+import enum
+import multiprocessing.util  # noqa: F401  Its exit handler ends workers, so it must follow ours.
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import _compat
+from .feed import Feed
+from .readers import CallerReader, Reader, ThreadReader
+from .thread_state import ThreadState
+
+
+class State(enum.Enum):
+    NEW = "A loop has begun, and has not asked for a batch."
+    READING = "The source is read ahead."
+    PAUSED = "The source is left alone, and what was read ahead is kept."
+    EXHAUSTED = "The source has ended, and every batch has been delivered."
+    CLOSED = "What was read ahead has been dropped."
+
+
+class Event(enum.Enum):
+    ASK = "The consumer calls next()."
+    PAUSE = "The consumer leaves, or someone else needs the source."
+    RENEW = "Another loop begins on this pass, or the source has been moved."
+    END = "The consumer finds the mailbox empty, and the source has ended."
+    CLOSE = "The pass is given up."
+
+
+# An event that is not listed for a state does nothing there.
+TRANSITIONS = {
+    (State.NEW, Event.ASK): State.READING,
+    (State.NEW, Event.PAUSE): State.NEW,
+    (State.NEW, Event.RENEW): State.NEW,
+    (State.NEW, Event.CLOSE): State.CLOSED,
+    (State.READING, Event.PAUSE): State.PAUSED,
+    (State.READING, Event.END): State.EXHAUSTED,
+    (State.READING, Event.CLOSE): State.CLOSED,
+    (State.PAUSED, Event.ASK): State.READING,
+    (State.PAUSED, Event.RENEW): State.NEW,
+    (State.PAUSED, Event.CLOSE): State.CLOSED,
+}
+
+_ALL: "weakref.WeakSet[ReadAhead]" = weakref.WeakSet()
+
+
+class ReadAhead:
+    """The mailbox owns the batches in flight, and holds the rule for how many there may be."""
+
+    def __init__(
+        self, feed: Feed, thread_state: ThreadState | None, count_limit: Callable[[], float]
+    ) -> None:
+        """Without a `thread_state`, the consumer's own thread reads the source.
+
+        `count_limit` says, at a loop's first batch, how many the consumer will take. Past those the
+        source is read on demand alone.
+        """
+        self.state = State.NEW
+        self.feed = feed
+        #: The consumer's iterator, while there is one.
+        self.outlet: Callable[[], Iterator[Any] | None] = lambda: None
+        self._count_limit = count_limit
+        self._reader: Reader = (
+            CallerReader(feed) if thread_state is None else ThreadReader(feed, thread_state)
+        )
+        _ALL.add(self)
+
+    @property
+    def is_over(self) -> bool:
+        return self.state in (State.EXHAUSTED, State.CLOSED)
+
+    @property
+    def holds_batches(self) -> bool:
+        """Counts the one that a thread which was left behind is about to get."""
+        feed = self.feed
+        return feed.mailbox.size > 0 or feed.unposted or feed.in_source
+
+    def advance(self) -> None:
+        """The mailbox calls this from `next()`, unless a thread is filling it."""
+        feed, mailbox = self.feed, self.feed.mailbox
+        if self.state is not State.READING and not self.is_over:
+            # These steps come before the transition, so that they are repeated after an interrupt.
+            if self.state is State.NEW:
+                mailbox.set_limit(0 if feed.on_demand else self._count_limit())
+                feed.history.record(mailbox.delivered)
+            for draws in feed.draws:
+                draws.redo()
+            self._on(Event.ASK)
+        if feed.ended and mailbox.size == 0 and self._on(Event.END):
+            feed.history.forget()
+            feed.draws = []  # The end has been delivered too, so nothing was drawn in vain.
+            self._let_go()
+        if self.is_over:
+            raise StopIteration
+        self._reader.fill()
+
+    def pause(self) -> None:
+        if self._on(Event.PAUSE):
+            self._stop()
+
+    def renew(self, iterator: Iterator[Any], thread_state: ThreadState | None) -> None:
+        """Begins another loop, whose first batches are those that it holds."""
+        if self._on(Event.RENEW):
+            self.feed.attach(iterator)
+            if isinstance(self._reader, ThreadReader) and thread_state is not None:
+                self._reader.state = thread_state
+
+    def rewind(self) -> None:
+        """Drops what it holds, for a source that has begun again or has been moved."""
+        if self._on(Event.RENEW):
+            self.feed.forget()
+            self.feed.ended = False
+        self.feed.history.forget()
+
+    def follow_move(self) -> None:
+        """The source has been moved, as by `load_state_dict()`."""
+        feed = self.feed
+        if _compat.is_worker_iterator(feed.iterator) or _compat.is_workerless_iterator(
+            feed.iterator
+        ):
+            self.retire()  # A DataLoader's move applies to its next iterator, and not to this one.
+            return
+        if feed.ended and not self.is_over and feed.iterator is not feed.source.iterable:
+            feed.attach(feed.source.start())  # Without us, the old one would not have ended yet.
+        self.rewind()
+
+    def retire(self) -> None:
+        """The source's state describes another pass from now on."""
+        self.feed.history.stateful = None
+        self.feed.history.forget()
+
+    def close(self) -> bool:
+        """Returns whether it has dropped a batch."""
+        return self._on(Event.CLOSE) and self._let_go()
+
+    def _on(self, event: Event) -> bool:
+        """In a forked child nothing happens, as the thread and the copies are the parent's."""
+        state = TRANSITIONS.get((self.state, event))
+        if state is None or self.feed.mailbox.inherited:
+            return False
+        self.state = state
+        return True
+
+    def _stop(self) -> None:
+        self._reader.stop()
+        self.feed.mailbox.forget_last_delivery()
+        for draws in self.feed.draws:
+            draws.undo(self.feed.mailbox.delivered)
+
+    def _let_go(self) -> bool:
+        self.feed.closed = True
+        self._stop()
+        dropped = self.holds_batches
+        self.feed.release()
+        return dropped
+
+
+def passes_over(iterable: object) -> list[ReadAhead]:
+    """Those of every prefetcher."""
+    return [each for each in list(_ALL) if each.feed.source.iterable is iterable]
+
+
+_KEPT_AT_EXIT: list[object] = []
+
+
+@atexit.register
+def _close_all() -> None:
+    """A reader that is inside C++ when the interpreter ends would abort the process."""
+    for each in list(_ALL):
+        _KEPT_AT_EXIT.append(each.feed.iterator if each.feed.gate else None)  # See dispose().
+        each.close()

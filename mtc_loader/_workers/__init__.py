@@ -1,0 +1,23 @@
+"""Carries batches from a DataLoader's workers to the training process, each as one block."""
+
+from .channel import Channel, Selection, open_channel
+from .collate import PackedCollate, packed_collate
+from .gate import Abandoned, Gate, Waiter, current, gate_of
+from .launching import can_pack, packing_workers
+from .messages import Packet
+
+__all__ = [
+    "Abandoned",
+    "Channel",
+    "Gate",
+    "PackedCollate",
+    "Packet",
+    "Selection",
+    "Waiter",
+    "can_pack",
+    "current",
+    "gate_of",
+    "open_channel",
+    "packed_collate",
+    "packing_workers",
+]

@@ -1,0 +1,80 @@
+"""Does what `default_collate` does in a worker, without a shared-memory segment for each tensor."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from .. import _compat
+
+_LARGEST_PACKED_BYTES = 256 * 1024
+_PLAIN_LEAVES = (torch.Tensor, np.ndarray, int, float, bool, str, bytes)
+
+
+class Holes:
+    """Large stacks that are put off, to be made straight in the slot. They hold no values yet."""
+
+    def __init__(self) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._samples: list[Sequence[torch.Tensor]] = []
+
+    def add(self, hole: torch.Tensor, samples: Sequence[torch.Tensor]) -> None:
+        self.tensors.append(hole)
+        self._samples.append(samples)
+
+    def fill(self, places: Sequence[memoryview | None]) -> None:
+        """Stacks each hole's samples into its place in the slot, or else into the hole itself."""
+        for hole, samples, place in zip(self.tensors, self._samples, places, strict=True):
+            out = hole if place is None else torch.frombuffer(place, dtype=hole.dtype)
+            torch.stack(list(samples), out=out.view(hole.shape))
+
+
+def collate(collate_fn: Callable[[Any], Any], samples: Any, holes: Holes | None) -> Any:
+    """`collate_fn(samples)`. It leaves holes only where no code of the user's can see one."""
+    parts = _compat.collation() if collate_fn is default_collate else None
+    if parts is None or parts.handlers.get(torch.Tensor) is not parts.stack:
+        return collate_fn(samples)
+    users_types = tuple(key for key, fn in parts.handlers.items() if fn not in parts.stock_handlers)
+    # The first sample decides which handlers and constructors are called.
+    if type(samples) is not list or not _is_plain(samples[:1], users_types, levels=16):
+        holes = None
+    handlers = parts.handlers | {torch.Tensor: partial(_stack, parts.stack, holes)}
+    return parts.collate(samples, collate_fn_map=handlers)
+
+
+def _stack(
+    stock: Callable[..., Any], holes: Holes | None, samples: Sequence[torch.Tensor], **options: Any
+) -> Any:
+    first = samples[0]
+    if not _is_ordinary(first) or first.is_nested or first.is_quantized:
+        return stock(samples, **options)
+    out = first.new_empty((len(samples), *first.shape))
+    large = holes is not None and out.nbytes > _LARGEST_PACKED_BYTES
+    if holes is not None and large and all(_is_like(sample, first) for sample in samples):
+        holes.add(out, samples)
+        return out
+    return torch.stack(list(samples), out=out)
+
+
+def _is_plain(value: Any, users_types: tuple[Any, ...], levels: int) -> bool:
+    if isinstance(value, users_types):
+        return False
+    if type(value) in (list, tuple, dict) and levels > 0:
+        values = value.values() if type(value) is dict else value
+        return all(_is_plain(item, users_types, levels - 1) for item in values)
+    return type(value) in _PLAIN_LEAVES or isinstance(value, np.generic)
+
+
+def _is_ordinary(sample: Any) -> bool:
+    return type(sample) is torch.Tensor and sample.is_cpu and sample.layout == torch.strided
+
+
+def _is_like(sample: Any, first: torch.Tensor) -> bool:
+    return (
+        _is_ordinary(sample)
+        and not sample.requires_grad
+        and (sample.dtype, sample.shape) == (first.dtype, first.shape)
+    )

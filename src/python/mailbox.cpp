@@ -1,0 +1,221 @@
+#include "python/mailbox.h"
+
+#include <c10/util/ScopeExit.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "python/errors.h"
+#include "python/gil.h"
+#include "python/runtime.h"
+
+namespace mtc {
+namespace {
+
+using Seconds = std::chrono::duration<double>;
+
+double seconds_between(Deadline begin, Deadline end) {
+  return Seconds(end - begin).count();
+}
+
+}  // namespace
+
+void Entry::read_from(py::handle iterator) {
+  if (PyIter_Check(iterator.ptr()) == 0) {
+    throw py::type_error("expected an iterator");
+  }
+  const Deadline began = Clock::now();
+  PyObject* item = parking_at_exit([&] { return PyIter_Next(iterator.ptr()); });
+  source_seconds += seconds_between(began, Clock::now());
+  if (item != nullptr) {
+    batch = py::reinterpret_steal<py::object>(item);
+  } else if (PyErr_Occurred() == nullptr) {
+    ended = true;
+  } else if (PyErr_ExceptionMatches(PyExc_Exception) != 0) {
+    error = exception_of(py::error_already_set());
+  } else {
+    throw py::error_already_set();
+  }
+  read = true;
+}
+
+Mailbox::Mailbox(std::shared_ptr<Totals> totals, size_t depth, double head_start_share,
+                 double longest_head_start)
+    : totals_(std::move(totals)),
+      depth_(depth),
+      head_start_share_(head_start_share),
+      longest_head_start_(longest_head_start),
+      process_(getpid()) {}
+
+bool Mailbox::inherited() const {
+  return process_ != getpid();
+}
+
+py::object Mailbox::next(py::handle owner) {
+  if (inherited()) {
+    throw std::runtime_error("this iterator was made before a fork, and belongs to the parent");
+  }
+  if (asked_at_ != kNever) {
+    throw std::runtime_error("this iterator is in next() already; it serves one thread at a time");
+  }
+  asked_at_ = Clock::now();
+  const auto answered = c10::make_scope_exit([&] { asked_at_ = kNever; });
+  do {
+    if (streaming_) {
+      await_entry();
+      continue;
+    }
+    try {
+      call(owner.attr("advance"));
+    } catch (const py::error_already_set&) {
+      halt();  // An interrupt may have come between stream() and the start of the thread.
+      throw;
+    }
+  } while (entries_.empty());
+  return deliver();
+}
+
+void Mailbox::await_entry() {
+  while (streaming_ && entries_.empty()) {
+    reader_rests_until_.store(Deadline());
+    for_reader_.ring();
+    for_consumer_.silence();
+    without_gil([&] { for_consumer_.wait_for(kSignalInterval); });
+    if (PyErr_CheckSignals() != 0) {
+      throw py::error_already_set();
+    }
+  }
+}
+
+// See Note [Who owns a batch].
+py::object Mailbox::deliver() {
+  const std::shared_ptr<Entry> entry = entries_.front();
+  if (!entry->error.is_none()) {
+    pass(entry);
+    raise(std::exchange(entry->error, py::none()));
+  }
+  Copy& copy = entry->copy.cast<Copy&>();
+  // Whatever a signal handler raises during this wait is no fault of the batch.
+  copy.await_handover();
+  py::object batch;
+  try {
+    batch = copy.take();
+  } catch (const py::error_already_set& error) {
+    if (error.matches(PyExc_Exception)) {
+      pass(entry);
+    }
+    throw;
+  } catch (const std::exception&) {
+    pass(entry);
+    throw;
+  }
+  pass(entry);
+  count(*entry, copy);
+  return batch;
+}
+
+void Mailbox::pass(const std::shared_ptr<Entry>& entry) {
+  if (entries_.empty() || entries_.front() != entry) {
+    return;  // Another thread has cleared the mailbox meanwhile.
+  }
+  entries_.pop_front();
+  ++delivered_;
+  if (!streaming_) {
+    return;
+  }
+  // The GPU may be idle until the step's first launch, which the reader would hold up.
+  constexpr double kShortestSeconds =
+      100e-6;  // A shorter sleep overshoots by more than its length.
+  const bool can_spare = !entries_.empty() && delivered_at_ != kNever;
+  const double step = can_spare ? seconds_between(delivered_at_, asked_at_) : 0;
+  const double rest = std::min(step * head_start_share_, longest_head_start_);
+  reader_rests_until_.store(rest < kShortestSeconds
+                                ? Deadline()
+                                : Clock::now() +
+                                      std::chrono::duration_cast<Clock::duration>(Seconds(rest)));
+  for_reader_.ring();
+}
+
+void Mailbox::count(const Entry& entry, const Copy& copy) {
+  Totals& totals = *totals_;
+  const Tally& tally = copy.tally();
+  ++totals.batches;
+  totals.worker_batches += entry.from_worker ? 1 : 0;
+  totals.bytes += tally.bytes;
+  totals.packed_tensors += tally.packed;
+  totals.large_tensors += tally.large;
+  totals.own_to_leaves += tally.own_to;
+  totals.source_seconds += entry.source_seconds;
+  totals.staging_seconds += entry.start_seconds + copy.background_seconds();
+  totals.state_seconds += entry.state_seconds;
+  if (delivered_at_ != kNever) {
+    totals.consumer_seconds += seconds_between(delivered_at_, asked_at_);
+  }
+  delivered_at_ = Clock::now();
+  totals.wait_seconds += seconds_between(asked_at_, delivered_at_);
+}
+
+bool Mailbox::may_pull() const {
+  // A reader on the consumer's thread pulls just before a delivery, so one entry is about to go.
+  const size_t room = depth_ + (streaming_ ? 0 : 1);
+  return starved() ||
+         (entries_.size() < room && static_cast<double>(posted()) < limit_ && !after_error_);
+}
+
+bool Mailbox::await_turn() {
+  const auto rest = [&] { return reader_rests_until_.load() - Clock::now(); };
+  const auto resting = [&] { return streaming_ && rest() > Clock::duration::zero(); };
+  // Letting go of the GIL can cost a whole switch interval, so it is kept if there is work.
+  while (streaming_ && (!may_pull() || resting())) {
+    const bool blocked = !may_pull();
+    for_reader_.silence();
+    without_gil([&] {
+      if (blocked) {
+        for_reader_.wait();
+      }
+      while (resting()) {
+        for_reader_.wait_for(rest());
+      }
+    });
+  }
+  return streaming_;
+}
+
+void Mailbox::put(const std::shared_ptr<Entry>& entry) {
+  if (entry->posted) {
+    return;
+  }
+  entries_.push_back(entry);
+  entry->posted = true;
+  after_error_ = !entry->error.is_none();
+  if (streaming_) {
+    for_consumer_.ring();
+  }
+  entry->batch = py::none();
+}
+
+void Mailbox::stream() {
+  streaming_ = true;
+}
+
+void Mailbox::halt() {
+  streaming_ = false;
+  for_reader_.ring();
+  for_consumer_.ring();
+}
+
+void Mailbox::clear() {
+  after_error_ = false;
+  // Dropping a copy may release the GIL, so the member is emptied first.
+  for (const std::shared_ptr<Entry>& entry : std::exchange(entries_, {})) {
+    entry->error = py::none();  // Its traceback leads back to the entry.
+  }
+}
+
+double Mailbox::starved_seconds() const {
+  return starved() ? seconds_between(asked_at_, Clock::now()) : 0;
+}
+
+}  // namespace mtc

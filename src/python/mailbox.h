@@ -1,0 +1,117 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+
+#include "python/bell.h"
+#include "python/copy.h"
+
+namespace mtc {
+
+// Note [Who owns a batch]
+// From the moment that the source returns it, a batch has one owner: its Entry until put(), the
+// Mailbox until next(), and then the consumer. Each of those moves is one call, which runs no
+// Python after its point of no return. Python raises Ctrl-C only between its own instructions, so
+// an interrupt finds the batch with one owner or the next, and the interrupted call can be
+// repeated.
+
+// One pull from a source.
+struct Entry {
+  // Stores the iterator's next batch, its error or its end. Ctrl-C passes through, and stores none.
+  void read_from(py::handle iterator);
+
+  bool read = false;
+  bool ended = false;
+  bool posted = false;
+  bool from_worker = false;
+  py::object batch = py::none();
+  // By the time of put(), one of these two is set.
+  py::object copy = py::none();
+  py::object error = py::none();
+  double source_seconds = 0;
+  double start_seconds = 0;
+  double state_seconds = 0;
+};
+
+// Sums over the delivered batches. PrefetchStats describes them.
+struct Totals {
+  int64_t batches = 0;
+  int64_t worker_batches = 0;
+  int64_t bytes = 0;
+  int64_t packed_tensors = 0;
+  int64_t large_tensors = 0;
+  int64_t own_to_leaves = 0;
+  double source_seconds = 0;
+  double staging_seconds = 0;
+  double state_seconds = 0;
+  double wait_seconds = 0;
+  double consumer_seconds = 0;
+};
+
+// The entries between one reader and one consumer. Every method needs the GIL, which guards it.
+class Mailbox {
+ public:
+  // With an entry to spare, a reader on a thread lets `head_start_share` of the consumer's last
+  // step pass before it pulls again, and at most `longest_head_start` seconds.
+  Mailbox(std::shared_ptr<Totals> totals, size_t depth, double head_start_share,
+          double longest_head_start);
+
+  // Hands the first entry over: returns its batch, or raises its error. Unless a thread is
+  // streaming, it first calls `owner.advance()`, which provides an entry or a thread, or raises.
+  py::object next(py::handle owner);
+
+  // The one rule of reading ahead. A consumer that waits is always served. Beyond that, at most
+  // `depth` entries are ahead, none past the limit, and none behind an error.
+  bool may_pull() const;
+  // Waits until may_pull(). Returns false when the thread is to leave.
+  bool await_turn();
+  // Does nothing for an entry that it has taken before.
+  void put(const std::shared_ptr<Entry>& entry);
+
+  // Says that a thread will fill the mailbox, and that it is to leave.
+  void stream();
+  void halt();
+  bool streaming() const { return streaming_; }
+
+  // Lets `count` more entries than have been delivered be read ahead.
+  void set_limit(double count) { limit_ = static_cast<double>(delivered_) + count; }
+  // The time until the next delivery is no step of the consumer's.
+  void forget_last_delivery() { delivered_at_ = kNever; }
+  void clear();
+
+  size_t size() const { return entries_.size(); }
+  int64_t delivered() const { return delivered_; }
+  int64_t posted() const { return delivered_ + static_cast<int64_t>(entries_.size()); }
+  // For how long the consumer has been waiting for an entry, or 0.
+  double starved_seconds() const;
+  bool inherited() const;
+
+ private:
+  bool starved() const { return asked_at_ != kNever && entries_.empty(); }
+  void await_entry();
+  py::object deliver();
+  void pass(const std::shared_ptr<Entry>& entry);
+  void count(const Entry& entry, const Copy& copy);
+
+  std::shared_ptr<Totals> totals_;
+  size_t depth_;
+  double head_start_share_;
+  double longest_head_start_;
+  int process_;
+  std::deque<std::shared_ptr<Entry>> entries_;
+  int64_t delivered_ = 0;
+  double limit_ = 0;
+  bool after_error_ = false;
+  // When the call of next() that is under way began.
+  Deadline asked_at_ = kNever;
+  Deadline delivered_at_ = kNever;
+  // The reader looks at these two without the GIL.
+  std::atomic<bool> streaming_ = false;
+  std::atomic<Deadline> reader_rests_until_ = Deadline();
+  Bell for_reader_;
+  Bell for_consumer_;
+};
+
+}  // namespace mtc
