@@ -31,6 +31,11 @@ def wrapped(loader):
     return Prefetcher(loader, KIND, depth=3)
 
 
+class Logged(Prefetcher):
+    def __iter__(self):
+        return super().__iter__()
+
+
 def train(wrap, parallel):
     torch.manual_seed(0)
     model = parallel(torch.nn.Linear(1, 2).to(DEVICE))
@@ -92,8 +97,9 @@ def main():
     seen = fit([PrefetchCallback()])
     assert len(seen) == 2 * 8 // RANKS
     assert seen == fit([])
-    with pytest.raises(RuntimeError, match="PrefetchCallback"):
-        fit([], wrapped)
+    for wrap in (wrapped, Logged, lambda loader: wrapped(wrapped(loader))):
+        with pytest.raises(RuntimeError, match="PrefetchCallback"):
+            fit([], wrap)
     assert fabric(wrapped) == fabric(unwrapped)
     assert accelerate(wrapped) == accelerate(unwrapped)
     if RANKS > 1:

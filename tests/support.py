@@ -25,6 +25,14 @@ def as_is(batch):
     return batch
 
 
+def numbered(count):
+    return [torch.tensor([index]) for index in range(count)]
+
+
+def numbers(batches):
+    return [batch.item() for batch in batches]
+
+
 def worker_loader(batches, workers=1, **options):
     return DataLoader(batches, batch_size=None, num_workers=workers, collate_fn=as_is, **options)
 

@@ -1,4 +1,4 @@
-"""Exits, signals, forks and leaks. Each runs in a process of its own, under a time-out."""
+"""Exits, signals and leaks. Each runs in a process of its own, under a time-out."""
 
 import pytest
 from support import run_python, run_script
@@ -10,6 +10,14 @@ ENDINGS = {
     """,
     "live workers": """
         batches = iter(Prefetcher(worker_loader([torch.ones(MIB)] * 99, 2), device))
+        next(batches)
+    """,
+    "stalled persistent worker": """
+        class Stalls(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                yield 1
+                time.sleep(3600)
+        batches = iter(Prefetcher(worker_loader(Stalls(), persistent_workers=True), device))
         next(batches)
     """,
     "blocked source": """
@@ -73,6 +81,34 @@ def test_ctrl_c_interrupts_next_and_loses_nothing(device):
     assert run_script(INTERRUPT + script, device).stderr == ""
 
 
+def test_a_storm_of_signals_loses_and_repeats_nothing(device):
+    script = """
+        armed = False
+        def interrupt(*_):
+            global armed
+            if armed:
+                armed = False
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        for background in (False, True):
+            source, got, interrupts = list(torch.arange(20_000)), [], 0
+            batches = iter(Prefetcher(source, device, background=background))
+            signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+            while len(got) < len(source):
+                try:
+                    armed = True
+                    got.extend(batches)
+                    armed = False
+                    break
+                except KeyboardInterrupt:
+                    interrupts += 1
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            assert interrupts > 10
+            assert torch.stack(got).tolist() == list(range(20_000))
+    """
+    run_script(script, device)
+
+
 @pytest.mark.gpu
 def test_ctrl_c_interrupts_get_and_loses_nothing():
     script = """
@@ -85,30 +121,6 @@ def test_ctrl_c_interrupts_get_and_loses_nothing():
         assert handle.get().eq(1).all()
     """
     run_script(INTERRUPT + script)
-
-
-def test_a_forked_child_copies_on_the_cpu_and_collects_what_it_inherited(device):
-    script = """
-        import pytest
-        source = np.arange(4 * MIB)
-        garbage = [start_copy(source, device).get()]
-        garbage.append(garbage)
-        batches = iter(Prefetcher(itertools.repeat(source), "cpu"))
-        next(batches)
-        handle = start_copy(source, device)
-        del garbage
-        if os.fork() == 0:
-            pytest.raises(RuntimeError, handle.get).match("fork")
-            pytest.raises(RuntimeError, next, batches).match("fork")
-            del handle, batches
-            gc.collect()
-            assert (start_copy(source, "cpu").get().numpy() == source).all()
-            assert len(list(Prefetcher([source] * 3, "cpu"))) == 3
-            os._exit(0)
-        assert os.wait()[1] == 0
-        assert_same(handle.get(), by_to(source, device))
-    """
-    run_script(script, device)
 
 
 def test_one_allowed_cpu_is_enough(device):
@@ -147,15 +159,18 @@ def test_a_dead_worker_is_an_error_and_later_copies_work(device):
 def test_a_killed_trainer_leaves_no_worker_and_no_segment():
     script = """
         import psutil
-        before = set(os.listdir("/dev/shm"))
+        # Under this strategy a stock worker's segments have names, which can outlive it.
+        torch.multiprocessing.set_sharing_strategy("file_system")
         ours, theirs = torch.multiprocessing.Pipe()
         if os.fork() == 0:
-            batches = iter(Prefetcher(worker_loader([torch.ones(MIB)] * 99, 2), "cpu"))
+            batches = iter(Prefetcher(DataLoader([torch.ones(MIB)] * 99, num_workers=2), "cpu"))
             # One from each: a worker that starts after its parent's death never notices it.
             next(batches), next(batches)
-            theirs.send([child.pid for child in psutil.Process().children()])
+            family = [psutil.Process(), *psutil.Process().children()]
+            paths = {area.path for each in family for area in each.memory_maps()}
+            theirs.send(([each.pid for each in family[1:]], paths))
             os.kill(os.getpid(), signal.SIGKILL)
-        workers = ours.recv()
+        workers, paths = ours.recv()
         os.wait()
         def gone(pid):
             try:
@@ -164,8 +179,8 @@ def test_a_killed_trainer_leaves_no_worker_and_no_segment():
                 return True
         eventually(lambda: all(map(gone, workers)), seconds=60)
         assert len(workers) == 2
-        new_names = " ".join(set(os.listdir("/dev/shm")) - before)
-        assert not any(f"_{pid}_" in new_names for pid in workers)
+        assert any(path.startswith("/memfd:") for path in paths)
+        assert not any(path.startswith("/dev/shm/torch") for path in paths)
     """
     run_script(script)
 
@@ -193,29 +208,14 @@ def test_200_early_breaks_return_to_the_baseline(device):
     run_script(script, device)
 
 
-def test_a_slow_batch_at_a_break_does_not_wedge_persistent_workers():
-    script = """
-        class Slow:
-            def __len__(self):
-                return 4
-            def __getitem__(self, index):
-                time.sleep(1.5 * (index == 1))  # Longer than a blocked reader is waited for.
-                return torch.tensor(index)
-        loader = worker_loader(Slow(), 2, persistent_workers=True)
-        for _ in Prefetcher(loader, "cpu"):
-            time.sleep(0.05)
-            break
-        assert readers() == []
-        assert [batch.item() for batch in loader] == [0, 1, 2, 3]
-    """
-    run_script(script)
-
-
-def test_small_batches_start_no_engine_thread(device):
+def test_only_a_large_batch_starts_the_engines_thread(device):
     script = """
         from mtc_loader.bench.workloads import meta
         assert len(list(Prefetcher([meta(0)] * 20, device))) == 20
+        time.sleep(0.2)  # A thread names itself once it runs.
         assert "mtc_engine" not in native_thread_names()
+        start_copy(np.ones(4 * MIB), device).get()
+        eventually(lambda: "mtc_engine" in native_thread_names())
     """
     run_script(script, device)
 

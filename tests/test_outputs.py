@@ -2,11 +2,12 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from support import KIB, MIB, assert_same, by_to, run_script, send, send_counting, storage_of
 
-from mtc_loader import Prefetcher
+from mtc_loader import Prefetcher, start_copy
 
 
 def small_batch():
@@ -141,3 +142,13 @@ def test_compiled_code_recompiles_no_more_than_with_to(device):
         return len(graphs)
 
     assert compilations(Prefetcher(batches, device)) <= compilations(by_to(batches, device))
+
+
+def test_sharing_one_cpu_output_leaves_its_siblings_array_alone():
+    first, second = start_copy([np.full(20_000, 7), np.full(20_000, 8)], "cpu").get()
+    assert storage_of(first) == storage_of(second)
+    array = first.numpy()
+    second.share_memory_()
+    reusers = [torch.zeros(40_000, dtype=torch.int64) for _ in range(50)]
+    assert (array == 7).all()
+    assert (first.unique().tolist(), second.unique().tolist(), len(reusers)) == ([7], [8], 50)

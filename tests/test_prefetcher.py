@@ -8,20 +8,12 @@ import weakref
 
 import pytest
 import torch
-from support import MIB, assert_same, by_to, eventually, readers, worker_loader
+from support import MIB, assert_same, by_to, eventually, numbered, numbers, readers, worker_loader
 from torch.utils.data import DataLoader
 
 from mtc_loader import Prefetcher, PrefetchStats
 
 both_modes = pytest.mark.parametrize("background", [True, False])
-
-
-def numbered(count):
-    return [torch.tensor([index]) for index in range(count)]
-
-
-def numbers(batches):
-    return [batch.item() for batch in batches]
 
 
 class Counting:
@@ -107,12 +99,6 @@ def test_only_a_reader_with_a_batch_in_hand_gives_the_step_a_head_start(monkeypa
 def test_a_loader_without_workers_is_read_on_the_callers_thread(background, here):
     prefetcher = Prefetcher(DataLoader(Where(), None), "cpu", background=background)
     assert [ident == threading.get_ident() for ident in prefetcher] == [here, here]
-
-
-def test_the_reader_has_the_grad_mode_of_the_caller_of_iter():
-    with torch.no_grad():
-        batches = iter(Prefetcher((torch.is_grad_enabled() for _ in range(1)), "cpu"))
-    assert list(batches) == [False]
 
 
 @both_modes
@@ -225,6 +211,8 @@ def test_it_can_be_pickled_and_copied():
         ({"depth": 1025}, "depth must be at most 1024"),
         ({"depth": 1.5}, "depth must be an integer"),
         ({"background": "yes"}, "background must be"),
+        ({"continues": "yes"}, "continues must be"),
+        ({"deep": 2}, "unexpected keyword argument 'deep'"),
         ({"source": 3}, "source must be iterable"),
     ],
 )
@@ -251,6 +239,8 @@ def test_stats_count_what_was_delivered(device):
         ({"consumer_seconds": 9, "wait_seconds": 0.1}, "is your step"),
         ({"source_seconds": 2, "staging_seconds": 1, "wait_seconds": 1}, "is the source"),
         ({"source_seconds": 1, "staging_seconds": 2, "wait_seconds": 1}, "is staging"),
+        ({"source_seconds": 1, "state_seconds": 2, "wait_seconds": 1}, "track_state=False"),
+        ({"plain_routes": ("A reason.",)}, "A reason."),
         ({"staging_seconds": 2, "wait_seconds": 1, "own_to_leaves": 9}, "register_container"),
     ],
 )

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from support import numbers
 from torch.utils.data import DataLoader
 
 from mtc_loader import Prefetcher
@@ -30,10 +31,6 @@ SOURCES = {
     "workers": lambda: stateful_loader(2),
     "nodes": lambda: nodes.Loader(node()),
 }
-
-
-def numbers(batches):
-    return [batch.item() for batch in batches]
 
 
 def interrupted_run(make_source, stop, first, second):

@@ -1,12 +1,13 @@
 """Batches from DataLoader workers equal the plain loader's, and cross as one block."""
 
+import gc
 import itertools
 import random
 
 import numpy as np
 import pytest
 import torch
-from support import MIB, as_is, assert_same, by_to, run_script, worker_loader
+from support import MIB, as_is, assert_same, by_to, numbered, numbers, run_script, worker_loader
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 from mtc_loader import Prefetcher, packed_collate
@@ -201,3 +202,63 @@ def test_16_workers_with_500_tensors_a_batch_need_few_descriptors(device):
         assert len(set(counts[50:-10])) == 1, counts
     """
     run_script(script, device)
+
+
+def test_a_write_to_packed_collate_reaches_the_collate_object():
+    class Mixup:
+        enabled = True
+
+        def __call__(self, samples):
+            return torch.tensor(self.enabled)
+
+    loader = DataLoader(range(2), num_workers=1, collate_fn=packed_collate(Mixup()))
+    assert all(loader)
+    loader.collate_fn.enabled = False
+    assert not any(loader)
+    assert not any(Prefetcher(loader, "cpu"))
+    del loader.collate_fn.enabled
+    assert loader.collate_fn.enabled
+
+
+def test_a_dataset_may_call_its_loaders_own_packed_collate():
+    collate = packed_collate()
+
+    class Pairs:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return collate([torch.full((MIB,), index)] * 2).add_(1)
+
+    loader = DataLoader(Pairs(), num_workers=1, collate_fn=collate)
+    for batches in (loader, Prefetcher(loader, "cpu")):
+        assert [batch.unique().tolist() for batch in batches] == [[1], [2]]
+
+
+def test_packed_collate_packs_for_a_stateful_loader():
+    cls = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    (batch,) = cls([1, 2], 2, num_workers=1, collate_fn=packed_collate())
+    assert (batch.tolist(), batch.is_shared()) == ([1, 2], False)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("threads", [True, False])
+@pytest.mark.parametrize("packed", [True, False])
+def test_monais_loader_whose_workers_may_be_threads(device, threads, packed):
+    cls = pytest.importorskip("monai.data").ThreadDataLoader
+    options = {"collate_fn": packed_collate()} if packed else {}
+    samples = [{"x": torch.full((2,), index)} for index in range(3)]
+    prefetcher = Prefetcher(
+        cls(samples, num_workers=1, use_thread_workers=threads, **options), device
+    )
+    assert_same(list(prefetcher), [{"x": sample["x"][None].to(device)} for sample in samples])
+    assert (prefetcher.stats().slot_bytes > 0) != threads
+    assert "not uploaded from the workers' memory" in str(prefetcher.stats())
+
+
+def test_persistent_workers_outlive_the_prefetcher_that_started_them():
+    loader = worker_loader(numbered(3), persistent_workers=True)
+    assert numbers(Prefetcher(loader, "cpu")) == [0, 1, 2]
+    gc.collect()
+    assert numbers(loader) == [0, 1, 2]
+    assert loader.multiprocessing_context is None

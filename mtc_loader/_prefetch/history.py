@@ -81,7 +81,6 @@ class History:
             snapshots.popleft()
 
     def as_delivered(self) -> Snapshot | None:
-        """None while the source's own state is the right one."""
         snapshots = reversed(self._snapshots.copy())
         delivered = self._mailbox.delivered
         return next((each for each in snapshots if each.entries <= delivered), None)

@@ -136,7 +136,7 @@ class Pipeline:
 
     @property
     def snapshot(self) -> Snapshot | None:
-        return self._passes[-1].feed.history.as_delivered() if self._passes else None
+        return self._passes[-1].snapshot if self._passes else None
 
     def source_state(self, *args: Any, **kwargs: Any) -> Any:
         """The source's `state_dict()`, as of the last batch that was delivered."""

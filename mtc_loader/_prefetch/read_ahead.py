@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import _compat
 from .feed import Feed
+from .history import Snapshot
 from .readers import CallerReader, Reader, ThreadReader
 from .thread_state import ThreadState
 
@@ -77,6 +78,11 @@ class ReadAhead:
         feed = self.feed
         return feed.mailbox.size > 0 or feed.unposted or feed.in_source
 
+    @property
+    def snapshot(self) -> Snapshot | None:
+        """None while the source's own state is the right one."""
+        return None if self.state is State.EXHAUSTED else self.feed.history.as_delivered()
+
     def advance(self) -> None:
         """The mailbox calls this from `next()`, unless a thread is filling it."""
         feed, mailbox = self.feed, self.feed.mailbox
@@ -89,7 +95,6 @@ class ReadAhead:
                 draws.redo()
             self._on(Event.ASK)
         if feed.ended and mailbox.size == 0 and self._on(Event.END):
-            feed.history.forget()
             feed.draws = []  # The end has been delivered too, so nothing was drawn in vain.
             self._let_go()
         if self.is_over:

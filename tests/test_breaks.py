@@ -1,0 +1,261 @@
+"""What becomes of the source, its workers and the batches in flight when a loop ends early."""
+
+import itertools
+import multiprocessing
+import os
+import time
+
+import pytest
+import torch
+from support import eventually, numbered, numbers, readers, worker_loader
+from torch.utils.data import DataLoader, IterableDataset
+
+from mtc_loader import Prefetcher
+
+both_modes = pytest.mark.parametrize("background", [True, False])
+pytestmark = pytest.mark.filterwarnings("error:A Prefetcher had read ahead")
+
+
+class Stream:
+    """It goes on where it stopped, though nothing shows that."""
+
+    position = loops = 0
+
+    def __iter__(self):
+        self.loops += 1
+        return self
+
+    def __next__(self):
+        self.position += 1
+        return torch.tensor(self.position - 1)
+
+
+class GeneratedStream:
+    def __init__(self):
+        self.stream = Stream()
+
+    def __iter__(self):
+        while True:
+            yield next(self.stream)
+
+
+def take(prefetcher, count):
+    """Ends the loop once the prefetcher has surely read ahead."""
+    batches = iter(prefetcher)
+    taken = numbers(itertools.islice(batches, count))
+    eventually(lambda: batches.read_ahead.feed.mailbox.size == 2)
+    return taken
+
+
+@both_modes
+@pytest.mark.parametrize("stream", [Stream, GeneratedStream])
+def test_with_continues_the_next_loop_begins_with_what_was_read_ahead(background, stream):
+    prefetcher = Prefetcher(stream(), "cpu", background=background, continues=True)
+    assert take(prefetcher, 3) + take(prefetcher, 1) + take(prefetcher, 4) == list(range(8))
+
+
+@both_modes
+def test_without_continues_they_are_dropped_in_silence(background):
+    prefetcher = Prefetcher(iter(numbered(20)), "cpu", background=background, continues=False)
+    assert take(prefetcher, 2) + take(prefetcher, 2) == [0, 1, 4, 5]
+
+
+@both_modes
+@pytest.mark.parametrize(
+    "source", [Stream, GeneratedStream, lambda: worker_loader(range(99), 0, sampler=Stream())]
+)
+def test_a_possible_loss_gets_one_warning(background, source):
+    source = source()
+    if isinstance(source, DataLoader):
+        source.collate_fn = torch.tensor
+    prefetcher = Prefetcher(source, "cpu", background=background)
+    take(prefetcher, 1)
+    with pytest.warns(UserWarning, match="continues=True") as caught:
+        _ = take(prefetcher, 1), take(prefetcher, 1)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_second_prefetcher_warns_of_what_the_first_one_kept():
+    stream = (batch for batch in numbered(20))
+    take(Prefetcher(stream, "cpu"), 1)
+    with pytest.warns(UserWarning, match="keep one Prefetcher open"):
+        take(Prefetcher(stream, "cpu"), 1)
+
+
+class Counts(IterableDataset):
+    def __iter__(self):
+        return iter(numbered(20))
+
+
+class PlainIterator(Stream):
+    def __iter__(self):
+        return self
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: numbered(9),
+        lambda: torch.arange(9),
+        lambda: DataLoader(range(9), shuffle=True),
+        lambda: DataLoader(Counts(), num_workers=1),
+        lambda: Prefetcher(numbered(9), "cpu"),
+        lambda: pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(range(9)),
+        PlainIterator,
+    ],
+)
+def test_there_is_no_warning_where_nothing_can_be_lost(source):
+    prefetcher = Prefetcher(source(), "cpu")
+    assert [len(take(prefetcher, 2)) for _ in range(2)] == [2, 2]
+
+
+def test_an_iterator_that_is_handed_out_twice_has_one_position():
+    prefetcher = Prefetcher(iter(numbered(9)), "cpu")
+    first = iter(prefetcher)
+    assert next(first) == 0
+    second = iter(prefetcher)
+    assert numbers(map(next, [second, first, second])) == [1, 2, 3]
+    del first
+    assert numbers(second) == [4, 5, 6, 7, 8]
+
+
+@both_modes
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loaders_own_generator_shuffles_as_it_does_alone(background, workers):
+    def epochs(wrap, pause):
+        generator = torch.Generator().manual_seed(0)
+        options = {"num_workers": workers, "persistent_workers": workers > 0}
+        loader = wrap(DataLoader(range(17), 2, shuffle=True, generator=generator, **options))
+        seen = []
+        for count in range(1, 11):
+            batches = iter(loader)
+            seen += [batch.tolist() for batch in itertools.islice(batches, count)]
+            time.sleep(pause)
+            del batches
+        return seen
+
+    ours = epochs(lambda x: Prefetcher(x, "cpu", depth=3, background=background), 0.03)
+    assert ours == epochs(lambda x: x, 0)
+
+
+def test_a_generator_that_the_step_draws_from_is_never_set_back():
+    generator = torch.Generator()
+    loader = DataLoader(range(5), 2, shuffle=True, generator=generator)
+    batches = iter(Prefetcher(loader, "cpu", depth=1))
+    next(batches)
+    torch.rand(1, generator=generator)
+    next(batches)  # This reads the last batch ahead, and the sampler draws once more.
+    state = generator.get_state()
+    del batches
+    assert torch.equal(generator.get_state(), state)
+
+
+class Flag:
+    """An event between processes. Unlike multiprocessing's, it survives the death of a waiter."""
+
+    def __init__(self):
+        self.value = multiprocessing.RawValue("b", 0)
+
+    def set(self):
+        self.value.value = 1
+
+    def wait(self):
+        eventually(lambda: self.value.value, seconds=60)
+
+
+class Stalls:
+    def __init__(self, dies=False):
+        self.stalled = Flag()
+        self.released = Flag()
+        self.worker = multiprocessing.RawValue("i", 0)
+        self.dies = dies
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        if index == 1:
+            self.worker.value = os.getpid()
+            self.stalled.set()
+            self.released.wait()
+            if self.dies:
+                os._exit(0)
+        return torch.tensor(index)
+
+    def is_alive(self):
+        return self.worker.value in [child.pid for child in multiprocessing.active_children()]
+
+
+class Generating(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+@both_modes
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("ending", ["break", "close"])
+def test_a_stalled_worker_is_not_waited_for(background, persistent, ending):
+    dataset = Stalls()
+    loader = worker_loader(dataset, persistent_workers=persistent)
+    prefetcher = Prefetcher(loader, "cpu", background=background)
+    del loader
+    batches = iter(prefetcher)
+    assert next(batches) == 0
+    dataset.stalled.wait()
+    if ending == "close":
+        prefetcher.close()
+    del batches, prefetcher
+    # PyTorch's own shutdown would have waited five seconds, and then have ended the worker.
+    assert dataset.is_alive()
+    assert readers() == []
+    dataset.released.set()
+    eventually(lambda: not dataset.is_alive())
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_dead_worker_is_not_waited_for(persistent):
+    dataset = Stalls(dies=True)
+    with Prefetcher(worker_loader(dataset, persistent_workers=persistent), "cpu") as prefetcher:
+        batches = iter(prefetcher)
+        assert next(batches) == 0
+        dataset.stalled.wait()
+        dataset.released.set()
+        eventually(lambda: not dataset.is_alive())
+    assert (readers(), list(batches)) == ([], [])
+
+
+@pytest.mark.parametrize("cls", [DataLoader, Generating])
+def test_persistent_workers_serve_the_plain_loader_after_a_break_at_a_slow_batch(cls):
+    dataset = Stalls()
+    loader = cls(dataset, num_workers=2, persistent_workers=True)
+    batches = iter(Prefetcher(loader, "cpu"))
+    next(batches)
+    dataset.stalled.wait()
+    eventually(lambda feed=batches.read_ahead.feed: feed.in_source)
+    del batches
+    assert readers() == []
+    dataset.released.set()
+    assert numbers(loader) == [0, 1, 2, 3]
+
+
+@both_modes
+@pytest.mark.parametrize("cls", [DataLoader, Generating])
+def test_a_loaders_timeout_counts_only_while_the_consumer_waits(background, cls):
+    dataset = Stalls()
+    prefetcher = Prefetcher(cls(dataset, num_workers=1, timeout=2), "cpu", background=background)
+    batches = iter(prefetcher)
+    assert next(batches) == 0
+    time.sleep(2.3)
+    dataset.released.set()
+    assert numbers(batches) == [1, 2, 3]
+    assert ("read on demand" in str(prefetcher.stats())) == (cls is Generating)
+
+
+def test_a_loaders_timeout_still_ends_a_wait():
+    dataset = Stalls()
+    batches = iter(Prefetcher(DataLoader(dataset, num_workers=1, timeout=2), "cpu"))
+    assert next(batches) == 0
+    with pytest.raises(RuntimeError, match="timed out after 2 seconds"):
+        next(batches)
+    dataset.released.set()
+    assert numbers(batches) == [1, 2, 3]

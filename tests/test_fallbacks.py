@@ -1,0 +1,164 @@
+"""With any private name of another library taken away, batches are right by a plainer route."""
+
+import itertools
+import sys
+from collections import namedtuple
+
+import pytest
+import torch
+from recorder import QUIET, recorder_class, shuffled
+from support import assert_same, by_to, numbers, readers, stall
+from torch.utils.data import DataLoader
+
+from mtc_loader import Prefetcher, _compat, enforce_contiguity, load, packed_collate, start_copy
+from mtc_loader._prefetch.adapters import ADAPTERS
+
+SAMPLES = [{"image": torch.rand(300, 300), "label": index} for index in range(6)]
+
+
+@pytest.mark.parametrize(
+    ("name", "still_packs"),
+    [
+        ("_utils", False),
+        ("_worker_loop", False),
+        ("_MultiProcessingDataLoaderIter", False),
+        ("_workers", False),
+        ("_data_queue", True),
+        ("default_collate_fn_map", True),
+        ("collate_tensor_fn", True),
+    ],
+)
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_loader_with_workers(device, take_away, name, still_packs, persistent):
+    loader = DataLoader(SAMPLES, 2, num_workers=1, persistent_workers=persistent)
+    expected = by_to(list(DataLoader(SAMPLES, 2)), device)
+    # The workers are forked, so they miss the name too, but their look-ups are not counted.
+    _compat.collation()
+    take_away(name)
+    prefetcher = Prefetcher(loader, device)
+    assert_same(list(itertools.islice(prefetcher, 1)), expected[:1])
+    assert readers() == []
+    assert_same(list(prefetcher), expected)
+    stats = prefetcher.stats()
+    assert stats.worker_batches == stats.batches * still_packs
+    assert ("not uploaded from the workers' memory" in str(stats)) != still_packs
+    no_gate = name in ("_data_queue", "_MultiProcessingDataLoaderIter")
+    assert ("read on demand" in str(stats)) == (persistent and no_gate)
+
+
+def test_a_subclass_with_persistent_workers(take_away):
+    class Generating(DataLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    take_away("_iterator")
+    prefetcher = Prefetcher(Generating(range(3), num_workers=1, persistent_workers=True), "cpu")
+    assert numbers(prefetcher) == [0, 1, 2]
+    assert "read on demand" in str(prefetcher.stats())
+
+
+def test_a_stateful_loader(take_away):
+    cls = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    take_away("_StatefulMultiProcessingDataLoaderIter")
+    prefetcher = Prefetcher(cls(range(3), num_workers=1), "cpu")
+    assert (numbers(prefetcher), prefetcher.stats().worker_batches) == ([0, 1, 2], 0)
+
+
+@pytest.mark.parametrize("name", ["_target", "_args", "_worker_loop"])
+def test_packed_collate(take_away, name):
+    _compat.own_worker_arguments()
+    take_away(name)
+    (batch,) = DataLoader([1, 2], 2, num_workers=1, collate_fn=packed_collate())
+    assert (batch.tolist(), batch.is_shared()) == ([1, 2], True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["_pin_memory", "pin_memory", "_SingleProcessDataLoaderIter"])
+def test_a_pinning_loader_without_workers(take_away, name):
+    take_away(name)
+    loader = DataLoader(SAMPLES, 2, pin_memory=True)
+    assert_same(list(Prefetcher(loader, "cuda")), by_to(list(loader), "cuda"))
+
+
+def test_containers_without_pytree(device, take_away, monkeypatch):
+    take_away("_pytree")
+    monkeypatch.setattr("mtc_loader._contiguity.fixing._PYTREE_NODES", {})
+    pair = namedtuple("Pair", "a b")(torch.ones(2, 3).t(), {"c": [torch.ones(2)]})
+    assert_same(start_copy(pair, device).get(), type(pair)(*by_to(list(pair), device)))
+    check = torch.compile(enforce_contiguity(lambda x: x.a), backend="eager", fullgraph=True)
+    assert check(pair).is_contiguous()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["_indices", "_values"])
+def test_a_sparse_tensor_that_is_used_on_another_stream(take_away, name):
+    take_away(name)
+    handle = start_copy(torch.eye(3).to_sparse(), "cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert handle.get().to_dense().tolist() == torch.eye(3).tolist()
+        stalled = stall()
+    del handle
+    assert stalled.query()
+
+
+@pytest.mark.gpu
+def test_the_gpu_can_be_kept_busy(take_away):
+    take_away("_sleep")
+    _compat.keep_gpu_busy(1)
+    torch.cuda.synchronize()
+    _compat.keep_gpu_busy(2_000_000_000)
+    assert not torch.cuda.current_stream().query()
+
+
+@pytest.mark.parametrize("name", ["_load", "PyTorchFileReader", "_weights_only_unpickler"])
+def test_a_checkpoint(device, take_away, tmp_path, name):
+    take_away(name)
+    torch.save(SAMPLES, tmp_path / "file")
+    assert_same(load(tmp_path / "file", device), by_to(SAMPLES, device))
+
+
+@pytest.mark.parametrize("name", ["_FabricDataLoader", "_dataloader", "_device"])
+def test_fabrics_loader(take_away, name):
+    fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu")
+    take_away(name)
+    ours = Prefetcher(fabric.setup_dataloaders(shuffled()), "cpu")
+    assert_same(list(ours), list(fabric.setup_dataloaders(shuffled())))
+
+
+def seen_in_fit(wrap=lambda loader: loader, callbacks=()):
+    model = recorder_class()()
+    trainer = pytest.importorskip("lightning").Trainer(
+        accelerator="cpu", max_epochs=2, limit_train_batches=4, callbacks=list(callbacks), **QUIET
+    )
+    validation = sys.modules["lightning.pytorch.utilities"].CombinedLoader([shuffled(4)])
+    trainer.fit(model, wrap(shuffled(num_workers=1)), validation)
+    return model.seen
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name", ["_combined_loader", "_call_batch_hook", "_mode", "_data_fetcher", "_idx"]
+)
+def test_the_callback(take_away, recwarn, name):
+    callback = pytest.importorskip("mtc_loader.lightning").PrefetchCallback()
+    take_away(name)
+    assert seen_in_fit(callbacks=[callback]) == seen_in_fit()
+    stood_aside = any("stands aside" in str(warning.message) for warning in recwarn)
+    assert stood_aside == (name in ("_combined_loader", "_call_batch_hook"))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name", ["_check_dataloader_iterable", "_prepare_dataloader", "_requires_distributed_sampler"]
+)
+def test_a_prefetcher_passed_straight_to_fit(take_away, monkeypatch, name):
+    pytest.importorskip("lightning")
+    # Undoes what an earlier prefetcher has put in place.
+    trials, preparing = _compat.loader_set_up_steps("lightning.pytorch")
+    for owner, step in [*trials, preparing]:
+        function = getattr(owner, step)
+        monkeypatch.setattr(owner, step, getattr(function, "__wrapped__", function))
+    (adapter,) = [each for each in ADAPTERS if hasattr(each, "_guarded")]
+    monkeypatch.setattr(adapter, "_guarded", set())
+    take_away(name)
+    assert seen_in_fit(lambda loader: Prefetcher(loader, "cpu")) == seen_in_fit()

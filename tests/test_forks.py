@@ -1,0 +1,85 @@
+"""Forks beside a prefetcher. Each test runs in a process of its own, under a time-out."""
+
+import pytest
+from support import run_script
+
+
+def test_a_forked_child_copies_on_the_cpu_and_collects_what_it_inherited(device):
+    script = """
+        import pytest
+        source = np.arange(4 * MIB)
+        garbage = [start_copy(source, device).get()]
+        garbage.append(garbage)
+        batches = iter(Prefetcher(itertools.repeat(source), "cpu"))
+        next(batches)
+        handle = start_copy(source, device)
+        del garbage
+        if os.fork() == 0:
+            pytest.raises(RuntimeError, handle.get).match("fork")
+            pytest.raises(RuntimeError, next, batches).match("fork")
+            del handle, batches
+            gc.collect()
+            assert (start_copy(source, "cpu").get().numpy() == source).all()
+            assert len(list(Prefetcher([source] * 3, "cpu"))) == 3
+            os._exit(0)
+        assert os.wait()[1] == 0
+        assert_same(handle.get(), by_to(source, device))
+    """
+    run_script(script, device)
+
+
+HOLDERS = {
+    "torch": "torch.randn(2_000_000)",
+    "numpy": "np.random.rand(1_000_000)",
+    "torch.Generator": "torch.randn(2_000_000, generator=generator)",
+    "numpy.Generator": "rng.random(2_000_000)",
+}
+DRAWING = """
+        generator, rng = torch.Generator(), np.random.default_rng(0)
+        class Noise:
+            def __len__(self):
+                return 1
+            def __getitem__(self, index):
+                return torch.rand(1, generator=generator) + rng.random()
+        loader = DataLoader(Noise(), num_workers=1, timeout=20)
+"""
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_fork_by_either_thread_leaves_no_generator_locked(holder):
+    script = f"""
+        def forking():
+            while True:
+                yield from loader
+        for _ in zip(range(25), Prefetcher(forking(), device)):
+            for _ in range(3):
+                {HOLDERS[holder]}
+        def drawing():
+            while True:
+                yield len([{HOLDERS[holder]} for _ in range(3)])
+        for _ in zip(range(15), Prefetcher(drawing(), device)):
+            time.sleep(0.005)
+            assert len(list(loader)) == 1
+    """
+    run_script(DRAWING + script)
+
+
+@pytest.mark.parametrize("holder", ["torch", "numpy"])
+def test_a_global_generator_is_safe_in_a_fork_that_cannot_wait(holder):
+    script = f"""
+        import mtc_loader._prefetch.forks as forks
+        forks.PATIENCE = 0
+        def drawing():
+            while not done.is_set():
+                {HOLDERS[holder]}
+            yield 1
+        done = threading.Event()
+        consumer = threading.Thread(target=list, args=[Prefetcher(drawing(), device)], daemon=True)
+        consumer.start()
+        eventually(readers)
+        for _ in range(10):
+            assert len(list(loader)) == 1
+        done.set()
+        consumer.join()
+    """
+    run_script(DRAWING + script)

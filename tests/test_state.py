@@ -1,0 +1,110 @@
+"""How a source's state is kept for each batch in flight."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_same, numbered, numbers
+
+from mtc_loader import Prefetcher
+from mtc_loader._prefetch.history import copy_state
+
+
+class Shuffled:
+    """It changes its state in place, and hands out the very objects."""
+
+    def __init__(self):
+        self.asked = 0
+        self.state = {"order": list(range(1000)), "seen": [], "counts": np.zeros(20_000, np.int64)}
+
+    def __iter__(self):
+        for index, batch in enumerate(numbered(9)):
+            self.state["seen"].append(index)
+            self.state["counts"][0] = index // 2
+            yield batch
+
+    def state_dict(self):
+        self.asked += 1
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state["order"] = state["order"]
+
+
+def test_without_tracking_the_state_is_never_asked_for():
+    source = Shuffled()
+    prefetcher = Prefetcher(source, "cpu", track_state=False)
+    assert (numbers(prefetcher), source.asked) == (list(range(9)), 0)
+    assert prefetcher.stats().state_seconds == 0
+    with pytest.raises(RuntimeError, match="track_state=False"):
+        prefetcher.state_dict()
+
+
+def test_a_state_that_changes_in_place_is_kept_as_it_was():
+    prefetcher = Prefetcher(Shuffled(), "cpu", depth=4, background=False)
+    for index, _ in enumerate(prefetcher):
+        state = prefetcher.state_dict()
+        assert (state["seen"], state["counts"][0]) == (list(range(index + 1)), index // 2)
+        assert state["order"] == list(range(1000))
+        state["order"].clear()
+        state["counts"][0] = -1
+    assert "its state" in str(prefetcher.stats())
+
+
+def test_what_has_not_changed_is_shared_and_not_copied():
+    large = {"list": list(range(999)), "array": np.arange(99_999), "tensor": torch.arange(99_999)}
+    first = copy_state(large | {"step": 1})
+    second = copy_state(large | {"step": 2}, first)
+    assert all(large[name] is not first[name] is second[name] for name in large)
+    for value in large.values():
+        value[-1] = 0
+    assert_same(copy_state(large | {"step": 3}, second), large | {"step": 3})
+    assert all(second[name][-1] > 0 for name in large)
+
+
+SCALARS = st.none() | st.booleans() | st.integers(-2, 2) | st.sampled_from([0.0, -0.0, 1.0, "a"])
+STATES = st.recursive(
+    SCALARS | st.sets(st.integers(0, 3)) | st.builds(bytearray, st.binary(max_size=1)),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner, inner)
+        | st.dictionaries(st.sampled_from([0, 1, "a"]), inner)
+    ),
+    max_leaves=8,
+)
+
+
+def mutable_parts(state):
+    parts = state.values() if type(state) is dict else state if type(state) in (list, tuple) else ()
+    own = {id(state)} if type(state) in (list, dict, set, bytearray) else set()
+    return own.union(*map(mutable_parts, parts))
+
+
+@given(STATES, STATES)
+def test_a_copy_equals_a_deep_copy_whatever_came_before(before, state):
+    for earlier in (copy_state(before), copy_state(state)):
+        result = copy_state(state, earlier)
+        assert repr(result) == repr(copy.deepcopy(state))
+        assert not mutable_parts(result) & mutable_parts(state)
+
+
+def test_aliases_and_cycles_survive():
+    shared = [1]
+    result = copy_state([shared, shared, [1]], copy_state([[1], [1], [1]]))
+    assert result[0] is result[1] is not result[2]
+    shared.append(shared)
+    result = copy_state(shared)
+    assert result[1] is result is not shared
+
+
+def test_a_load_that_fails_drops_nothing():
+    prefetcher = Prefetcher(Shuffled(), "cpu", background=False)
+    batches = iter(prefetcher)
+    next(batches)
+    with pytest.raises(KeyError, match="order"):
+        prefetcher.load_state_dict({})
+    assert prefetcher.state_dict()["seen"] == [0]
+    assert numbers(batches) == list(range(1, 9))
