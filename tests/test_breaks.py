@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import queue
 import time
 
 import pytest
@@ -52,6 +53,32 @@ def take(prefetcher, count):
 def test_with_continues_the_next_loop_begins_with_what_was_read_ahead(background, stream):
     prefetcher = Prefetcher(stream(), "cpu", background=background, continues=True)
     assert take(prefetcher, 3) + take(prefetcher, 1) + take(prefetcher, 4) == list(range(8))
+
+
+@both_modes
+def test_with_continues_a_loop_ends_where_its_pass_does_and_is_never_empty(background):
+    prefetcher = Prefetcher(numbered(4), "cpu", background=background, continues=True)
+    loops = [numbers(itertools.islice(prefetcher, count)) for count in (3, 9, 4, 9)]
+    assert loops == [[0, 1, 2], [3], [0, 1, 2, 3], [0, 1, 2, 3]]
+
+
+def test_with_continues_a_blocked_source_does_not_hold_up_what_was_read_ahead():
+    items = queue.SimpleQueue()
+
+    class Fed:
+        def __iter__(self):
+            return iter(items.get, None)
+
+    _ = items.put(0), items.put(1)
+    with Prefetcher(Fed(), "cpu", continues=True) as prefetcher:
+        batches = iter(prefetcher)
+        assert next(batches) == 0
+        eventually(lambda feed=batches.read_ahead.feed: feed.mailbox.size and feed.in_source)
+        del batches
+        batches = iter(prefetcher)
+        assert next(batches) == 1
+        _ = items.put(2), items.put(None)
+        assert list(batches) == [2]
 
 
 @both_modes
@@ -143,8 +170,8 @@ def test_a_generator_that_the_step_draws_from_is_never_set_back():
     loader = DataLoader(range(5), 2, shuffle=True, generator=generator)
     batches = iter(Prefetcher(loader, "cpu", depth=1))
     next(batches)
-    torch.rand(1, generator=generator)
     next(batches)  # This reads the last batch ahead, and the sampler draws once more.
+    torch.rand(1, generator=generator)
     state = generator.get_state()
     del batches
     assert torch.equal(generator.get_state(), state)
@@ -208,6 +235,29 @@ def test_a_stalled_worker_is_not_waited_for(background, persistent, ending):
     # PyTorch's own shutdown would have waited five seconds, and then have ended the worker.
     assert dataset.is_alive()
     assert readers() == []
+    dataset.released.set()
+    eventually(lambda: not dataset.is_alive())
+
+
+def stateful_loader(dataset, **options):
+    cls = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    return cls(dataset, num_workers=1, **options)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        stateful_loader,
+        lambda dataset: stateful_loader(dataset, persistent_workers=True),
+        lambda dataset: iter(worker_loader(dataset)),
+    ],
+)
+def test_a_stalled_worker_of_a_source_that_dies_with_the_loop_is_not_waited_for(source):
+    dataset = Stalls()
+    for _ in Prefetcher(source(dataset), "cpu"):
+        dataset.stalled.wait()
+        break
+    assert dataset.is_alive()
     dataset.released.set()
     eventually(lambda: not dataset.is_alive())
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from recorder import QUIET, recorder_class, shuffled
-from support import assert_same, readers
+from support import assert_same, readers, run_script
 
 from mtc_loader import Prefetcher, load
 
@@ -126,6 +126,25 @@ def test_a_prefetcher_passed_straight_to_fit_changes_nothing(device):
         return model.seen
 
     assert_no_difference(scenario)
+
+
+@pytest.mark.parametrize("in_trainer", [True, False])
+def test_a_prefetcher_that_is_older_than_the_import_of_lightning(in_trainer):
+    script = f"""
+        from recorder import QUIET, recorder_class
+        plain = [DataLoader(range(8), 2, shuffle=True) for _ in range(2)]
+        ours = [Prefetcher(loader, "cpu") for loader in plain]
+        import lightning
+        def seen(loaders):
+            torch.manual_seed(0)
+            if not {in_trainer}:
+                return [[x.tolist() for x in pair] for pair in zip(*loaders)]
+            model = recorder_class()()
+            lightning.Trainer(accelerator="cpu", max_epochs=2, **QUIET).fit(model, loaders[0])
+            return model.seen
+        assert seen(ours) == seen(plain)
+    """
+    run_script(script)
 
 
 @pytest.mark.parametrize("before", [False, True])

@@ -1,10 +1,12 @@
 import copy
 import itertools
 import pickle
+import sys
 import threading
 import time
 import traceback
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -154,6 +156,22 @@ def test_two_iterators_run_side_by_side():
     prefetcher = Prefetcher(numbered(5), "cpu")
     pairs = [(a.item(), b.item()) for a in prefetcher for b in prefetcher]
     assert pairs == list(itertools.product(range(5), repeat=2))
+
+
+def test_threads_may_begin_loops_at_the_same_time():
+    held = [iter(Prefetcher([1], "cpu")) for _ in range(200)]
+
+    def loops():
+        return sum(sum(Prefetcher([1], "cpu", background=False)) for _ in range(500))
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert [job.result() for job in [pool.submit(loops) for _ in range(4)]] == [500] * 4
+    finally:
+        sys.setswitchinterval(interval)
+    assert sum(map(sum, held)) == 200
 
 
 def test_close_ends_the_iterators_and_a_new_epoch_can_follow():

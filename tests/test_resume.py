@@ -1,5 +1,6 @@
 """A prefetcher's state is its source's own, as of the last batch delivered."""
 
+import copy
 import itertools
 
 import pytest
@@ -103,3 +104,58 @@ def test_a_state_that_cannot_be_had_fails_only_when_it_is_asked_for():
     with pytest.raises(NotImplementedError, match="no state"):
         prefetcher.state_dict()
     assert len(list(batches)) == 2
+
+
+class Counting(DataLoader):
+    """Its state is the number of batches that it has given."""
+
+    def state_dict(self):
+        return {"given": self._iterator._num_yielded}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class Lines:
+    """A generator over a position that can be moved at any time."""
+
+    position = 0
+
+    def __iter__(self):
+        while self.position < LENGTH:
+            self.position += 1
+            yield torch.tensor(self.position)
+
+    def state_dict(self):
+        return self.position
+
+    def load_state_dict(self, position):
+        self.position = position
+
+
+@pytest.mark.parametrize("later", [1, 4])
+@pytest.mark.parametrize("continues", [False, True])
+@pytest.mark.parametrize("new_loop", [False, True])
+@pytest.mark.parametrize(
+    "make_source",
+    [
+        *SOURCES.values(),
+        Lines,
+        lambda: iter(stateful_loader(0)),
+        lambda: Counting(range(LENGTH), num_workers=1, persistent_workers=True),
+    ],
+)
+def test_a_load_in_the_middle_of_a_loop(make_source, new_loop, continues, later):
+    def history(source):
+        batches = iter(source)
+        seen = [next(batches).item()]
+        state = copy.deepcopy(source.state_dict())
+        seen += numbers(itertools.islice(batches, later))
+        source.load_state_dict(state)
+        if new_loop:
+            batches = iter(source)
+            seen += [next(batches).item(), repr(source.state_dict())]
+        return seen + numbers(batches)
+
+    ours = Prefetcher(make_source(), "cpu", depth=3, background=False, continues=continues)
+    assert history(ours) == history(make_source())

@@ -86,11 +86,17 @@ def stateful_loader(items, **options):
     return loader(items, cls, **options)
 
 
+def nodes_loader(_):
+    nodes = pytest.importorskip("torchdata.nodes")
+    return nodes.Loader(nodes.Mapper(nodes.IterableWrapper(range(LENGTH)), torch.tensor))
+
+
 # How to make each source, its `continues`, and the number of runs.
 SOURCES = {
     "iterator": (Tape, None, 150),
     "rewinding iterator": (RewindingTape, False, 150),
     "continuing generators": (Endless, True, 100),
+    "nodes": (nodes_loader, False, 60),
     "loader": (loader, None, 100),
     "persistent workers": (lambda x: loader(x, num_workers=2, persistent_workers=True), None, 15),
     "stateful loader": (stateful_loader, None, 100),
@@ -193,11 +199,16 @@ class SideBySide(RuleBasedStateMachine):
     def teardown(self):
         if self.ours is not None:
             self.ours.close()
-        self.ours = self.plain = self.loops = None
+            # Left to the garbage collector, PyTorch waits five seconds for each worker.
+            for each in (self.ours, self.plain):
+                if getattr(each, "num_workers", 0) and each._iterator is not None:
+                    each._iterator._shutdown_workers()
 
 
 @pytest.mark.filterwarnings("error:A Prefetcher had read ahead")
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_prefetcher_does_what_its_source_does(device, source):
-    runs = settings(max_examples=SOURCES[source][2], stateful_step_count=25, phases=[Phase.generate])
+    runs = settings(
+        max_examples=SOURCES[source][2], stateful_step_count=25, phases=[Phase.generate]
+    )
     run_state_machine_as_test(lambda: SideBySide(source, device), settings=runs)

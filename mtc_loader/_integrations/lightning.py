@@ -1,6 +1,7 @@
 """Fabric's loaders, and a Prefetcher that is passed straight to a Lightning Trainer."""
 
 import functools
+import gc
 import sys
 import warnings
 from collections.abc import Callable
@@ -48,6 +49,12 @@ def _refusing_unsharded(prepare: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
+def _may_have_a_trainer() -> bool:
+    """It searches the heap, once in a process that imports Lightning after its last Prefetcher."""
+    trainers = tuple(filter(None, (_compat.loaded(package, "Trainer") for package in PACKAGES)))
+    return gc.get_freeze_count() > 0 or any(issubclass(type(x), trainers) for x in gc.get_objects())
+
+
 class LightningAdapter(Adapter):
     """A Trainer has no hook that sees a loader first, so two of its steps are wrapped.
 
@@ -74,8 +81,10 @@ class LightningAdapter(Adapter):
         if not self._unguarded():
             return False
         self.get_ready()
+        if not self._unguarded():
+            return _may_have_a_trainer()  # If so, its trial has begun without the guard.
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if self._unguarded() and distributed and lacks_sharding(source):
+        if distributed and lacks_sharding(source):
             warnings.warn(f"If this Prefetcher feeds a Trainer: {_UNSHARDED}", stacklevel=3)
         return True
 

@@ -26,6 +26,10 @@ class Adapter:
         """For a subclass of DataLoader: whether it iterates its sampler as DataLoader does."""
         return False
 
+    def moves_only_next_pass(self, source: object, method: str) -> bool:
+        """Whether this method of the source leaves the iterators that exist where they are."""
+        return False
+
     def get_ready(self) -> None:
         """A prefetcher is being made."""
 

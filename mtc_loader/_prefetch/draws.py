@@ -16,19 +16,18 @@ class _Draw(NamedTuple):
 
 
 class Draws:
-    """Follows one generator. It changes nothing once anyone else has drawn between two pulls."""
+    """Follows one generator. It never takes back a draw that somebody else's has followed."""
 
     def __init__(self, generator: torch.Generator) -> None:
         self._generator = generator
         self._known: torch.Tensor | None = None
-        self._shared = False
         self._made: list[_Draw] = []
         self._undone: list[_Draw] = []
 
     def before_draw(self) -> None:
         state = self._generator.get_state()
         if self._known is not None and not torch.equal(state, self._known):
-            self._shared = True
+            self._made = []
         self._known = state
 
     def after_draw(self, entry: int, delivered: int) -> None:
@@ -40,7 +39,7 @@ class Draws:
 
     def undo(self, delivered: int) -> None:
         ahead = [draw for draw in self._made if draw.entry > delivered]
-        if ahead and not self._shared and self._move(ahead[-1].after, ahead[0].before):
+        if ahead and self._move(ahead[-1].after, ahead[0].before):
             self._undone = ahead
         self._made = []
 

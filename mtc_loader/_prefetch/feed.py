@@ -34,8 +34,7 @@ class Feed:
     ) -> None:
         self.source = source
         self.mailbox = mailbox
-        tracked = source.is_stateful and source.settings["track_state"]
-        self.history = History(source.iterable if tracked else None, mailbox)
+        self.history = History(source, mailbox)
         self.draws = [Draws(generator) for generator in source.generators()]
         self.iterator: Iterator[Any] | None = None
         self.ended = False
@@ -54,6 +53,7 @@ class Feed:
 
     def attach(self, iterator: Iterator[Any]) -> None:
         """Reads from this iterator from now on, and finds the routes that are safe for it."""
+        self.ended = False
         if iterator is self.iterator:
             return
         source, settings, kind = self.source, self.source.settings, self._device.type
@@ -68,7 +68,7 @@ class Feed:
         stages_all = kind == "cuda" and settings["use_pinned_staging"] and not settings["exclude"]
         self._pin = _compat.take_over_pinning(iterator) if stages_all and source.pins else None
         self._first = True
-        self.iterator, self.ended = iterator, False
+        self.iterator = iterator
 
     @property
     def is_dry(self) -> bool:
@@ -94,7 +94,7 @@ class Feed:
             self.in_source = True
             if not entry.read:
                 self._read(entry)
-            if entry.read and not entry.ended and self.history.stateful is not None:
+            if entry.read and not entry.ended and self.history.is_tracking:
                 began = perf_counter()
                 self.history.record(self.mailbox.posted + 1)
                 entry.state_seconds += perf_counter() - began
@@ -126,7 +126,7 @@ class Feed:
         self._reading, self.gate = [], None
         last_reference: list[object] = [self.iterator]
         self.iterator = None
-        if self.source.has_workers or self.resumable:
+        if self.source.may_own_workers(last_reference[0]):
             dispose(last_reference)
 
     # These three make it a Waiter.

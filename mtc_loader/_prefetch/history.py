@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from .._extension import _C
+from .source import Source
 
 _SMALLEST_COMPARED_BYTES = 64 * 1024
 
@@ -60,20 +61,25 @@ class Snapshot:
 class History:
     """The reader records, and any thread may look."""
 
-    def __init__(self, stateful: Any, mailbox: _C.Mailbox) -> None:
-        """`stateful` is None where there is nothing to track."""
-        self.stateful = stateful
+    def __init__(self, source: Source, mailbox: _C.Mailbox) -> None:
+        #: False while the source's state describes another pass.
+        self.is_current = True
+        self._source = source
         self._mailbox = mailbox
         self._snapshots: deque[Snapshot] = deque()
 
+    @property
+    def is_tracking(self) -> bool:
+        return self.is_current and self._source.is_tracked
+
     def record(self, entries: int) -> None:
         """Does nothing for a moment that it has recorded before."""
-        snapshots, stateful = self._snapshots, self.stateful
-        if stateful is None or (snapshots and snapshots[-1].entries >= entries):
+        snapshots = self._snapshots
+        if not self.is_tracking or (snapshots and snapshots[-1].entries >= entries):
             return
         earlier = snapshots[-1].state if snapshots else None
         try:
-            snapshot = Snapshot(entries, copy_state(stateful.state_dict(), earlier))
+            snapshot = Snapshot(entries, copy_state(self._source.iterable.state_dict(), earlier))
         except Exception as error:
             snapshot = Snapshot(entries, error=error.with_traceback(None))
         snapshots.append(snapshot)

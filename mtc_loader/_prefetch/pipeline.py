@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -85,28 +86,29 @@ class Pipeline:
         self._has_dropped = False
         self._has_warned = False
 
+    def __del__(self) -> None:
+        for read_ahead in [] if sys.is_finalizing() else vars(self).get("_passes", []):
+            read_ahead.close()
+
     def begin(self) -> Iterator[Any]:
         source = self.source
-        self._stop_readers(wait=source.shares_iterator)
+        self._pause_all()
         self._passes = [each for each in self._passes if not each.feed.mailbox.inherited]
         latest = self._passes[-1] if self._passes and not self._passes[-1].is_over else None
-        continued = latest if source.continues else None
+        continued = latest if source.continues and latest and not latest.is_superseded else None
         self._warn_of_a_loss(continued)
+        state = ThreadState(self.device) if source.is_read_in_background else None
+        if continued is not None:
+            continued.go_on(state)
+            return self._outlet_of(continued)
+        if source.shares_iterator:
+            forks.join_readers_of(source.iterable)
         iterator = source.start()
         # An iterator that is handed out twice has one position, so it gets one pass.
-        same = latest if latest is not None and latest.feed.iterator is iterator else None
-        state = ThreadState(self.device) if self._in_background() else None
-        if read_ahead := continued or same:
-            if continued is None:
-                read_ahead.rewind()
-            read_ahead.renew(iterator, state)
-        else:
-            read_ahead = self._new_pass(iterator, state)
-        outlet = read_ahead.outlet()
-        if outlet is None:
-            outlet = (Batches if self.host is None else _WatchedBatches)(read_ahead, self)
-            read_ahead.outlet = weakref.ref(outlet)
-        return outlet
+        if latest is not None and latest.feed.iterator is iterator:
+            latest.begin_again(state)
+            return self._outlet_of(latest)
+        return self._outlet_of(self._new_pass(iterator, state))
 
     def release(self, read_ahead: ReadAhead) -> None:
         """The consumer has let go of the pass's iterator."""
@@ -152,18 +154,20 @@ class Pipeline:
 
     def reposition(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Calls a method that moves the source. If that fails, nothing is dropped."""
-        self._stop_readers(wait=True)
+        self._pause_all()
+        forks.join_readers_of(self.source.iterable)
         result = getattr(self.source.iterable, method)(*args, **kwargs)
         for read_ahead in self._passes:
-            read_ahead.follow_move()
+            read_ahead.follow_move(method)
         self._forget_losses()
         return result
 
-    def _in_background(self) -> bool:
-        background: bool | None = self.settings["background"]
-        if background is None:
-            return self.source.has_workers or not self.source.is_loader
-        return background
+    def _outlet_of(self, read_ahead: ReadAhead) -> Iterator[Any]:
+        outlet = read_ahead.outlet()
+        if outlet is None:
+            outlet = (Batches if self.host is None else _WatchedBatches)(read_ahead, self)
+            read_ahead.outlet = weakref.ref(outlet)
+        return outlet
 
     def _new_pass(self, iterator: Iterator[Any], state: ThreadState | None) -> ReadAhead:
         mailbox = _C.Mailbox(self.totals, self.settings["depth"], *HEAD_START)
@@ -172,15 +176,15 @@ class Pipeline:
         limit = self.source.length if self.host is None else self.host.count_limit
         for earlier in self._passes:
             earlier.retire()
+            if earlier.outlet() is None:
+                earlier.close()
         read_ahead = ReadAhead(feed, state, limit)
         self._passes = [*(each for each in self._passes if not each.is_over), read_ahead]
         return read_ahead
 
-    def _stop_readers(self, wait: bool) -> None:
+    def _pause_all(self) -> None:
         for read_ahead in passes_over(self.source.iterable):
             read_ahead.pause()
-        if wait:
-            forks.join_readers_of(self.source.iterable)
 
     def _note_loss(self) -> None:
         self._has_dropped = True

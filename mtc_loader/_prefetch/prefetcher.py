@@ -1,6 +1,6 @@
 """The drop-in wrapper around an iterable of batches."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -60,7 +60,7 @@ class Prefetcher:
         if self.__inner is not None and (wrapping := wrapping_of(source)):
             return iterate_around(source, wrapping, self.__inner)
         trials = [] if pipeline.is_inner else [each.before_iter(source) for each in ADAPTERS]
-        return _Deferred(pipeline.begin) if any(trials) else pipeline.begin()
+        return _Deferred(pipeline) if any(trials) else pipeline.begin()
 
     def __len__(self) -> int:
         return len(self.__source)
@@ -136,14 +136,20 @@ def pipeline_of(prefetcher: Prefetcher) -> Pipeline:
 class _Deferred(Iterator[Any]):
     """Begins at its first `next()`, since `iter(source)` may start workers and draw a seed."""
 
-    def __init__(self, begin: Callable[[], Iterator[Any]]) -> None:
-        self._begin = begin
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
         self._batches: Iterator[Any] | None = None
 
     def __next__(self) -> Any:
         if self._batches is None:
-            self._batches = self._begin()
+            self._batches = self._pipeline.begin()
         return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._pipeline.source.iterable)
+
+    def __bool__(self) -> bool:
+        return True
 
 
 class _Nested(Adapter):

@@ -5,9 +5,11 @@ import enum
 import multiprocessing.util  # noqa: F401  Its exit handler ends workers, so it must follow ours.
 import weakref
 from collections.abc import Callable, Iterator
+from types import GeneratorType
 from typing import Any
 
-from .. import _compat
+from . import restarts
+from .adapters import ADAPTERS
 from .feed import Feed
 from .history import Snapshot
 from .readers import CallerReader, Reader, ThreadReader
@@ -44,7 +46,8 @@ TRANSITIONS = {
     (State.PAUSED, Event.CLOSE): State.CLOSED,
 }
 
-_ALL: "weakref.WeakSet[ReadAhead]" = weakref.WeakSet()
+# Unlike a WeakSet, this can be copied while another thread adds to it.
+_ALL: "set[weakref.ref[ReadAhead]]" = set()
 
 
 class ReadAhead:
@@ -62,11 +65,15 @@ class ReadAhead:
         self.feed = feed
         #: The consumer's iterator, while there is one.
         self.outlet: Callable[[], Iterator[Any] | None] = lambda: None
+        #: The source has been moved for its next pass, so nobody will miss this one's batches.
+        self.is_superseded = False
         self._count_limit = count_limit
+        # If the iterator ends after just so many deliveries, `iter(source)` is called again.
+        self._restarts_at: int | None = None
         self._reader: Reader = (
             CallerReader(feed) if thread_state is None else ThreadReader(feed, thread_state)
         )
-        _ALL.add(self)
+        _ALL.add(weakref.ref(self, _ALL.discard))
 
     @property
     def is_over(self) -> bool:
@@ -76,7 +83,7 @@ class ReadAhead:
     def holds_batches(self) -> bool:
         """Counts the one that a thread which was left behind is about to get."""
         feed = self.feed
-        return feed.mailbox.size > 0 or feed.unposted or feed.in_source
+        return not self.is_superseded and (feed.mailbox.size > 0 or feed.unposted or feed.in_source)
 
     @property
     def snapshot(self) -> Snapshot | None:
@@ -94,6 +101,8 @@ class ReadAhead:
             for draws in feed.draws:
                 draws.redo()
             self._on(Event.ASK)
+        if feed.ended and mailbox.size == 0 and self._restarts_at == mailbox.delivered:
+            self._restart()
         if feed.ended and mailbox.size == 0 and self._on(Event.END):
             feed.draws = []  # The end has been delivered too, so nothing was drawn in vain.
             self._let_go()
@@ -105,35 +114,41 @@ class ReadAhead:
         if self._on(Event.PAUSE):
             self._stop()
 
-    def renew(self, iterator: Iterator[Any], thread_state: ThreadState | None) -> None:
-        """Begins another loop, whose first batches are those that it holds."""
-        if self._on(Event.RENEW):
-            self.feed.attach(iterator)
-            if isinstance(self._reader, ThreadReader) and thread_state is not None:
-                self._reader.state = thread_state
+    def go_on(self, thread_state: ThreadState | None) -> None:
+        """Begins another loop where the last one stopped. If that was the end, it begins anew."""
+        self._renew(thread_state)
+        if not restarts.goes_on(self.feed.source.iterable):
+            self._restarts_at = self.feed.mailbox.delivered
 
-    def rewind(self) -> None:
-        """Drops what it holds, for a source that has begun again or has been moved."""
-        if self._on(Event.RENEW):
-            self.feed.forget()
-            self.feed.ended = False
-        self.feed.history.forget()
+    def begin_again(self, thread_state: ThreadState | None) -> None:
+        """`iter(source)` has rewound this pass's iterator, and has handed it out again."""
+        self._renew(thread_state)
+        self._rewind()
+        self.feed.history.is_current, self.is_superseded = True, False
 
-    def follow_move(self) -> None:
-        """The source has been moved, as by `load_state_dict()`."""
-        feed = self.feed
-        if _compat.is_worker_iterator(feed.iterator) or _compat.is_workerless_iterator(
-            feed.iterator
-        ):
-            self.retire()  # A DataLoader's move applies to its next iterator, and not to this one.
-            return
-        if feed.ended and not self.is_over and feed.iterator is not feed.source.iterable:
-            feed.attach(feed.source.start())  # Without us, the old one would not have ended yet.
-        self.rewind()
+    def follow_move(self, method: str) -> None:
+        """A method such as `load_state_dict()` has moved the source."""
+        feed, source = self.feed, self.feed.source
+        if self.is_over:
+            feed.history.forget()
+        elif any(adapter.moves_only_next_pass(source.iterable, method) for adapter in ADAPTERS):
+            self.is_superseded = True
+            if source.is_loader:
+                self.retire()
+        elif source.has_workers:  # They have their own copies, which the move has not reached.
+            self.is_superseded = True
+            feed.history.forget()
+        else:
+            # Without us, a generator would not have run to its end yet.
+            ran_out = feed.ended and isinstance(feed.iterator, GeneratorType)
+            self._on(Event.RENEW)
+            self._rewind()
+            if ran_out and feed.iterator is not source.iterable:
+                self._restarts_at = feed.mailbox.delivered
 
     def retire(self) -> None:
         """The source's state describes another pass from now on."""
-        self.feed.history.stateful = None
+        self.feed.history.is_current = False
         self.feed.history.forget()
 
     def close(self) -> bool:
@@ -147,6 +162,24 @@ class ReadAhead:
             return False
         self.state = state
         return True
+
+    def _renew(self, thread_state: ThreadState | None) -> None:
+        self._on(Event.RENEW)
+        if isinstance(self._reader, ThreadReader) and thread_state is not None:
+            self._reader.state = thread_state
+
+    def _rewind(self) -> None:
+        self.feed.forget()
+        self.feed.history.forget()
+        self.feed.ended, self._restarts_at = False, None
+
+    def _restart(self) -> None:
+        feed = self.feed
+        if self.state is State.READING:
+            feed.forget()
+            feed.attach(feed.source.start())
+            feed.mailbox.set_limit(0 if feed.on_demand else self._count_limit())
+        self._restarts_at = None
 
     def _stop(self) -> None:
         self._reader.stop()
@@ -162,9 +195,13 @@ class ReadAhead:
         return dropped
 
 
+def _all_passes() -> list[ReadAhead]:
+    return [each for reference in _ALL.copy() if (each := reference()) is not None]
+
+
 def passes_over(iterable: object) -> list[ReadAhead]:
     """Those of every prefetcher."""
-    return [each for each in list(_ALL) if each.feed.source.iterable is iterable]
+    return [each for each in _all_passes() if each.feed.source.iterable is iterable]
 
 
 _KEPT_AT_EXIT: list[object] = []
@@ -173,6 +210,6 @@ _KEPT_AT_EXIT: list[object] = []
 @atexit.register
 def _close_all() -> None:
     """A reader that is inside C++ when the interpreter ends would abort the process."""
-    for each in list(_ALL):
+    for each in _all_passes():
         _KEPT_AT_EXIT.append(each.feed.iterator if each.feed.gate else None)  # See dispose().
         each.close()

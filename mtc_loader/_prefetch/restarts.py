@@ -46,6 +46,8 @@ def goes_on(source: object) -> bool:
     if not isinstance(source, Iterator):
         return False
     method: Any = type(source).__iter__
+    if isinstance(method, types.BuiltinFunctionType):
+        return iter(source) is source  # pybind11 may return a copy.
     if not isinstance(method, types.FunctionType):
         return isinstance(method, types.WrapperDescriptorType)
     # A function that names nothing can act only on its argument, so a trial call is harmless.

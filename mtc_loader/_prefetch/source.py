@@ -2,12 +2,15 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterable, Iterator
+from types import GeneratorType
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from .. import _compat
 from .._options import Settings
 from .._workers import Channel, can_pack, open_channel, packing_workers
 from . import restarts
@@ -20,6 +23,7 @@ class Source:
         self.settings = settings
         self.is_loader = isinstance(iterable, DataLoader)
         self.is_stateful = callable(getattr(iterable, "state_dict", None))
+        self.is_tracked: bool = self.is_stateful and settings["track_state"]
         #: What was read ahead at a `break` begins the next loop.
         self.continues: bool = settings["continues"]
         if self.continues is None:
@@ -30,8 +34,22 @@ class Source:
         self._packs: bool = settings["pack_in_workers"]
 
     def __del__(self) -> None:
-        if "_packs" in vars(self) and self.has_persistent_workers:
+        if (
+            "_packs" in vars(self)
+            and not sys.is_finalizing()
+            and self.may_own_workers(self.iterable)
+        ):
             dispose([vars(self).pop("iterable")])
+
+    def may_own_workers(self, part: object) -> bool:
+        """For the source or its iterator. A generator that a thread of ours ran may end on one."""
+        hides_them = isinstance(part, GeneratorType) and self.is_read_in_background
+        return self.has_workers or hides_them or _compat.is_worker_iterator(part)
+
+    @property
+    def is_read_in_background(self) -> bool:
+        background: bool | None = self.settings["background"]
+        return (self.has_workers or not self.is_loader) if background is None else background
 
     @property
     def has_workers(self) -> bool:
@@ -44,10 +62,8 @@ class Source:
     @property
     def shares_iterator(self) -> bool:
         """Whether its epochs have state in common, so that no reader may be left behind in it."""
-        return self.has_persistent_workers or (
-            not restarts.goes_on(self.iterable)
-            and (self.is_stateful or self.continues or isinstance(self.iterable, Iterator))
-        )
+        has_position = self.is_stateful or isinstance(self.iterable, Iterator)
+        return self.has_persistent_workers or (has_position and not restarts.goes_on(self.iterable))
 
     @property
     def pins(self) -> bool:
