@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import queue
+import threading
 import time
 
 import pytest
@@ -309,3 +310,56 @@ def test_a_loaders_timeout_still_ends_a_wait():
         next(batches)
     dataset.released.set()
     assert numbers(batches) == [1, 2, 3]
+
+
+def test_a_loader_is_not_read_past_its_length_before_the_loop_asks():
+    ends = []
+
+    class Sampler(list):
+        def __iter__(self):
+            yield from range(2)
+            ends.append("reached")
+
+    batches = iter(Prefetcher(DataLoader(range(2), sampler=Sampler([0, 1])), "cpu"))
+    assert (numbers(itertools.islice(batches, 2)), ends) == ([0, 1], [])
+    assert (list(batches), ends) == ([], ["reached"])
+
+
+def test_a_paused_pass_that_goes_on_has_its_generators_draws_again():
+    def two_epochs(wrap):
+        loader = wrap(DataLoader(range(5), 2, shuffle=True, generator=torch.Generator()))
+        return loader, iter(loader)
+
+    (ours, batches), (plain, expected) = (
+        two_epochs(lambda loader: Prefetcher(loader, "cpu", continues=True)),
+        two_epochs(lambda loader: loader),
+    )
+    assert next(batches).tolist() == next(expected).tolist()
+    del batches
+    assert [x.tolist() for x in ours] == [x.tolist() for x in expected]
+    assert [x.tolist() for x in ours] == [x.tolist() for x in plain]
+
+
+def test_a_reader_that_was_left_behind_is_waited_for_before_the_source_rewinds():
+    entered, released = threading.Event(), threading.Event()
+
+    class Rewinding(Stream):
+        def __iter__(self):
+            self.position = 0
+            return self
+
+        def __next__(self):
+            if self.position == 1 and not entered.is_set():
+                entered.set()
+                released.wait()
+            return super().__next__()
+
+    prefetcher = Prefetcher(Rewinding(), "cpu", continues=False)
+    for _ in prefetcher:
+        entered.wait()
+        break
+    threading.Timer(0.2, released.set).start()
+    batches = iter(prefetcher)
+    released.wait()
+    eventually(lambda: not readers())
+    assert numbers(itertools.islice(batches, 3)) == [0, 1, 2]

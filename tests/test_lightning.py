@@ -177,12 +177,12 @@ def test_a_moved_batch_is_not_walked_again_but_the_users_own_is(device):
 
     class Model(Recorder):
         def training_step(self, batch):
-            own = self.trainer.precision_plugin.convert_input(torch.ones(1))
-            return self.note([batch[0], self.trainer.strategy.batch_to_device(own)])
+            own = self.trainer.precision_plugin.convert_input([torch.ones(1), Probe()])
+            return self.note([batch[0], self.trainer.strategy.batch_to_device(own)[0]])
 
     loader = torch.utils.data.DataLoader([(torch.ones(1), Probe())] * 3, None)
     trainer_for(device, [PrefetchCallback()], max_epochs=1).fit(Model(), loader)
-    assert len(moves) == 3
+    assert len(moves) == 3 + 3
 
 
 def test_it_stands_aside_for_an_overridden_transfer_and_warns_once(device):

@@ -159,3 +159,14 @@ def test_a_load_in_the_middle_of_a_loop(make_source, new_loop, continues, later)
 
     ours = Prefetcher(make_source(), "cpu", depth=3, background=False, continues=continues)
     assert history(ours) == history(make_source())
+
+
+def test_a_load_that_waits_for_the_next_loop_does_not_show_what_was_read_ahead():
+    def state_after_a_load(source):
+        start = source.state_dict()
+        next(iter(source))
+        source.load_state_dict(start)
+        return source.state_dict()
+
+    ours = Prefetcher(SOURCES["nodes"](), "cpu", background=False)
+    assert state_after_a_load(ours) == state_after_a_load(SOURCES["nodes"]())

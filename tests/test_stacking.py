@@ -117,3 +117,12 @@ def test_another_thread_of_a_worker_collates_too():
     for batch in Prefetcher(DataLoader(Mixer(), 2, num_workers=1), "cpu"):
         assert batch["wrong"].max() == 0
         assert batch["x"].min() == batch["y"].min() == 1
+
+
+def test_a_batch_that_gets_no_slot_has_its_stacks_filled(monkeypatch):
+    def refuse(*_):
+        raise OSError("no memory")
+
+    monkeypatch.setattr("mtc_loader._C.SlotFile.pack", refuse)
+    with pytest.warns(RuntimeWarning, match="slower way"):
+        assert_equals_plain([torch.rand(IMAGE) for _ in range(4)])

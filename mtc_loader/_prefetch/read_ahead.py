@@ -129,13 +129,11 @@ class ReadAhead:
     def follow_move(self, method: str) -> None:
         """A method such as `load_state_dict()` has moved the source."""
         feed, source = self.feed, self.feed.source
-        if self.is_over:
-            feed.history.forget()
-        elif any(adapter.moves_only_next_pass(source.iterable, method) for adapter in ADAPTERS):
+        if any(adapter.moves_only_next_pass(source.iterable, method) for adapter in ADAPTERS):
             self.is_superseded = True
             if source.is_loader:
                 self.retire()
-        elif source.has_workers:  # They have their own copies, which the move has not reached.
+        elif self.is_over or source.has_workers:  # The move has not reached the workers' copies.
             self.is_superseded = True
             feed.history.forget()
         else:
