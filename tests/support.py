@@ -1,6 +1,8 @@
 """The oracle, and the tools that many tests share."""
 
 import contextlib
+import functools
+import importlib
 import os
 import socket
 import subprocess
@@ -11,6 +13,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import DataLoader
 
@@ -19,6 +22,22 @@ from mtc_loader import Prefetcher, start_copy
 ROOT = Path(__file__).parents[1]
 KIB = 1024
 MIB = 1024 * KIB
+
+
+@functools.cache
+def _import_error(name):
+    try:
+        importlib.import_module(name)
+    except (AttributeError, ImportError) as error:
+        return str(error)
+    return None
+
+
+def library(name):
+    """Skips the test where the library is missing, or was not made for the installed torch."""
+    if error := _import_error(name):
+        pytest.skip(f"{name} cannot be imported: {error}")
+    return sys.modules[name]
 
 
 def as_is(batch):

@@ -195,6 +195,7 @@ class Stalls:
     def __init__(self, dies=False):
         self.stalled = Flag()
         self.released = Flag()
+        self.resumed = Flag()
         self.worker = multiprocessing.RawValue("i", 0)
         self.dies = dies
 
@@ -208,7 +209,14 @@ class Stalls:
             self.released.wait()
             if self.dies:
                 os._exit(0)
+            self.resumed.set()
         return torch.tensor(index)
+
+    def assert_not_waited_for(self):
+        """PyTorch's own shutdown would have waited five seconds, and then have ended the worker."""
+        self.released.set()
+        eventually(lambda: not self.is_alive())
+        assert self.resumed.value.value
 
     def is_alive(self):
         return self.worker.value in [child.pid for child in multiprocessing.active_children()]
@@ -233,11 +241,8 @@ def test_a_stalled_worker_is_not_waited_for(background, persistent, ending):
     if ending == "close":
         prefetcher.close()
     del batches, prefetcher
-    # PyTorch's own shutdown would have waited five seconds, and then have ended the worker.
-    assert dataset.is_alive()
     assert readers() == []
-    dataset.released.set()
-    eventually(lambda: not dataset.is_alive())
+    dataset.assert_not_waited_for()
 
 
 def stateful_loader(dataset, **options):
@@ -258,9 +263,7 @@ def test_a_stalled_worker_of_a_source_that_dies_with_the_loop_is_not_waited_for(
     for _ in Prefetcher(source(dataset), "cpu"):
         dataset.stalled.wait()
         break
-    assert dataset.is_alive()
-    dataset.released.set()
-    eventually(lambda: not dataset.is_alive())
+    dataset.assert_not_waited_for()
 
 
 @pytest.mark.parametrize("persistent", [True, False])

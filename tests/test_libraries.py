@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same, run_script, send, send_counting
+from support import assert_same, library, run_script, send, send_counting
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -41,7 +41,7 @@ def test_hugging_face_batches_keep_their_encodings(device, way):
 
 @pytest.mark.parametrize("kind", ["Data", "HeteroData"])
 def test_a_batch_of_graphs_can_still_be_split(device, way, kind):
-    data = pytest.importorskip("torch_geometric.data")
+    data = library("torch_geometric.data")
     edges = torch.tensor([[0, 1], [1, 0]])
     graphs = [getattr(data, kind)() for _ in range(2)]
     for index, graph in enumerate(graphs):

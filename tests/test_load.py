@@ -104,14 +104,15 @@ def test_other_forms_give_the_same_result(device, path, form, monkeypatch, take_
     state = training_state()
     del state["odd"][2]  # torch.load cannot read the newer dtypes from the legacy format.
     torch.save(state, path, _use_new_zipfile_serialization=form != "legacy")
-    expected = torch.load(path, map_location=device)
+    safely = form != "legacy"  # Torch 2.16 refuses that format under weights_only.
+    expected = torch.load(path, map_location=device, weights_only=safely)
     if form in ("compressed", "repacked"):
         rewrite(path, compression=zipfile.ZIP_DEFLATED * (form == "compressed"))
     if form == "changed API":
         take_away("_load")
         monkeypatch.delattr(torch_zip, "_load_directly")
     source = io.BytesIO(path.read_bytes()) if form == "file object" else str(path)
-    assert_same(load(source, device), expected)
+    assert_same(load(source, device, weights_only=safely), expected)
 
 
 def test_the_other_byte_order(device, path):
@@ -143,7 +144,7 @@ def test_a_truncated_file_is_refused_by_name(device, path, form, kept):
         torch.save(state, path, _use_new_zipfile_serialization=form == "zip")
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(ValueError, match=r"cannot load .*model\.pt"):
-        load(path, device)
+        load(path, device, weights_only=form != "legacy")
 
 
 def test_a_foreign_file_is_refused(path):

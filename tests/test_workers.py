@@ -7,7 +7,17 @@ import random
 import numpy as np
 import pytest
 import torch
-from support import MIB, as_is, assert_same, by_to, numbered, numbers, run_script, worker_loader
+from support import (
+    MIB,
+    as_is,
+    assert_same,
+    by_to,
+    library,
+    numbered,
+    numbers,
+    run_script,
+    worker_loader,
+)
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 from mtc_loader import Prefetcher, packed_collate
@@ -245,7 +255,7 @@ def test_packed_collate_packs_for_a_stateful_loader():
 @pytest.mark.parametrize("threads", [True, False])
 @pytest.mark.parametrize("packed", [True, False])
 def test_monais_loader_whose_workers_may_be_threads(device, threads, packed):
-    cls = pytest.importorskip("monai.data").ThreadDataLoader
+    cls = library("monai.data").ThreadDataLoader
     options = {"collate_fn": packed_collate()} if packed else {}
     samples = [{"x": torch.full((2,), index)} for index in range(3)]
     prefetcher = Prefetcher(
