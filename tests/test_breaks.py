@@ -366,3 +366,19 @@ def test_a_reader_that_was_left_behind_is_waited_for_before_the_source_rewinds()
     released.wait()
     eventually(lambda: not readers())
     assert numbers(itertools.islice(batches, 3)) == [0, 1, 2]
+
+
+def test_an_iter_method_that_names_nothing_may_still_rewind():
+    class Rewinding(dict):
+        def __iter__(self):
+            self["position"] = 0
+            return self
+
+        def __next__(self):
+            self["position"] += 1
+            return torch.tensor(self["position"])
+
+    prefetcher = Prefetcher(Rewinding(), "cpu")
+    assert take(prefetcher, 2) == [1, 2]
+    with pytest.warns(UserWarning, match="continues"):
+        assert take(prefetcher, 2) == [1, 2]
