@@ -88,6 +88,7 @@ if(MTC_EXTENSION)
     src/python/hand_off.cpp
     src/python/mailbox.cpp
     src/python/module.cpp
+    src/python/pacer.cpp
     src/python/prefetch_bindings.cpp
     src/python/runtime.cpp
     src/python/state_copy.cpp

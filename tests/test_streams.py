@@ -1,6 +1,5 @@
 """Ordering on a real GPU. Each test stalls a stream, so a missing wait gives wrong values."""
 
-import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -103,7 +102,8 @@ def test_a_loaders_batches_wait_on_no_stream(workers):
     batches = iter(prefetcher)
     next(batches)
     stalled = stall(milliseconds=2000)
-    assert len(list(itertools.islice(batches, 5))) == 5
+    next(batches)
+    eventually(lambda: batches.read_ahead.feed.mailbox.size == 2)
     our_stream().synchronize()
     assert not stalled.query()
 
@@ -232,3 +232,19 @@ def test_the_reader_has_the_callers_stream():
     with torch.cuda.stream(side):
         batches = iter(Prefetcher((torch.cuda.current_stream() for _ in range(1)), "cuda"))
     assert next(batches) == side
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_a_step_that_never_synchronises_holds_depth_plus_three_batches(background):
+    script = f"""
+        source = (torch.full((8 * MIB,), float(k)) for k in range(40))
+        prefetcher, sums = Prefetcher(source, device, depth=2, background={background}), []
+        for batch in prefetcher:
+            stall(milliseconds=40)
+            sums.append(batch[:9].sum())
+        assert torch.cuda.max_memory_reserved() <= (2 + 3.5) * batch.nbytes
+        assert torch.stack(sums).tolist() == [9 * k for k in range(40)]
+        stats = prefetcher.stats()
+        assert stats.consumer_seconds > 0.5  # The wait for the GPU is not blamed on the data.
+    """
+    run_script(script, "cuda:0")

@@ -11,15 +11,13 @@ namespace {
 
 constexpr int64_t kBestBlockBytes = 4 * kMiB;
 constexpr size_t kMinBlocks = 4;
-// Enough to fill some while the others are on the bus.
-constexpr size_t kMaxBlocks = 16;
 
 }  // namespace
 
 StagingPool::StagingPool(int64_t cap_bytes)
     : block_bytes_(
           std::clamp(cap_bytes / int64_t{kMinBlocks} / kMiB * kMiB, kMiB, kBestBlockBytes)),
-      max_blocks_(std::clamp<size_t>(cap_bytes / block_bytes_, 1, kMaxBlocks)) {}
+      max_blocks_(std::max<size_t>(cap_bytes / block_bytes_, 1)) {}
 
 void StagingPool::reserve(Device& device, size_t slices) {
   const size_t wanted = std::min(max_blocks_, std::max(kMinBlocks, std::bit_ceil(2 * slices)));

@@ -19,7 +19,8 @@ namespace {
 
 // More threads than this add no memory bandwidth that the bus could use.
 constexpr int kMostUsefulThreads = 12;
-constexpr int kDefaultStagingMiB = 256;
+// Enough to fill some blocks while the others are on the bus.
+constexpr int kDefaultStagingMiB = 64;
 
 std::string_view variable(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): read under the GIL

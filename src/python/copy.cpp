@@ -37,19 +37,6 @@ void refuse_capture(const DeviceStream& current) {
   }
 }
 
-void wait_for(Event& event) {
-  for (Backoff backoff; !event.done();) {
-    without_gil([&] {
-      const Deadline deadline = Clock::now() + kSignalInterval;
-      while (!event.done() && backoff.pause(deadline)) {
-      }
-    });
-    if (PyErr_CheckSignals() != 0) {
-      throw py::error_already_set();
-    }
-  }
-}
-
 }  // namespace
 
 Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,

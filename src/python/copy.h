@@ -51,6 +51,7 @@ class Copy {
   bool release_sources(bool wait);
 
   bool inherited() const;
+  Device& target() const { return *start_.device; }
   const Tally& tally() const { return tally_; }
   // The staging that went on after the constructor.
   double background_seconds() const;

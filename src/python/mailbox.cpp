@@ -97,7 +97,9 @@ py::object Mailbox::deliver() {
     raise(std::exchange(entry->error, py::none()));
   }
   Copy& copy = entry->copy.cast<Copy&>();
-  // Whatever a signal handler raises during this wait is no fault of the batch.
+  // Whatever a signal handler raises during these waits is no fault of the batch. The first is for
+  // the GPU, so it counts as part of the step.
+  asked_at_ += pacer_.hold_back(current_stream_of(copy.target()));
   copy.await_handover();
   py::object batch;
   try {
@@ -113,6 +115,7 @@ py::object Mailbox::deliver() {
   }
   pass(entry);
   count(*entry, copy);
+  pacer_.count_delivery(copy.tally().bytes);
   return batch;
 }
 

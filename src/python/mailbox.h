@@ -7,6 +7,7 @@
 
 #include "python/bell.h"
 #include "python/copy.h"
+#include "python/pacer.h"
 
 namespace mtc {
 
@@ -101,6 +102,7 @@ class Mailbox {
   double longest_head_start_;
   int process_;
   std::deque<std::shared_ptr<Entry>> entries_;
+  Pacer pacer_;
   int64_t delivered_ = 0;
   double limit_ = 0;
   bool after_error_ = false;

@@ -46,6 +46,19 @@ int process_generation() {
   return process().generation;
 }
 
+void wait_for(Event& event) {
+  for (Backoff backoff; !event.done();) {
+    without_gil([&] {
+      const Deadline deadline = Clock::now() + kSignalInterval;
+      while (!event.done() && backoff.pause(deadline)) {
+      }
+    });
+    if (PyErr_CheckSignals() != 0) {
+      throw pybind11::error_already_set();
+    }
+  }
+}
+
 void wait_for(const std::shared_ptr<Transfer>& transfer, Phase phase) {
   Engine& ours = engine();
   for (bool reached = transfer->reached(phase); !reached;) {

@@ -19,6 +19,7 @@ int process_generation();
 
 // Engine::advance, with the GIL released and Ctrl-C heard.
 void wait_for(const std::shared_ptr<Transfer>& transfer, Phase phase);
+void wait_for(Event& event);
 
 void stop_engine_threads();
 
