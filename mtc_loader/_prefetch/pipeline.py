@@ -124,6 +124,8 @@ class Pipeline:
         for read_ahead in self._passes:
             if read_ahead.close():
                 self._note_loss()
+        if (channel := self.source.channel) is not None:
+            channel.file.trim()  # Persistent workers keep the channel.
         self.source.channel = None
 
     def stats(self) -> PrefetchStats:

@@ -42,6 +42,9 @@ class Channel:
         self.pack_spec = _C.Spec(CPU, True, layout)
         self._process = os.getpid()
         self._file = _C.SlotFile(self._fd)
+        if inherited is None:
+            # Closing the file is not enough: every process that was forked since holds it too.
+            weakref.finalize(self, self._file.trim).atexit = False
         self._can_pin = True
         self._warned = False
         _CHANNELS[self.token] = self

@@ -90,6 +90,7 @@ void bind_hand_off(py::module_& module) {
   py::class_<SlotFile, std::shared_ptr<SlotFile>>(module, "SlotFile", py::module_local())
       .def(py::init<int>())
       .def_static("create", &SlotFile::create)
+      .def("trim", [](SlotFile& file) { without_gil([&] { file.trim(); }); })
       .def("slot_bytes", &SlotFile::slot_bytes)
       .def("pinned_bytes", &SlotFile::pinned_bytes)
       .def("pack",

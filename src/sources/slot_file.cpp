@@ -27,6 +27,12 @@ struct SlotFile::Table {
   std::atomic<uint32_t> slots;
   std::atomic<uint32_t> serial;
   std::atomic<int64_t> used_bytes;
+  // These only steer sizes, so workers may race on them.
+  std::atomic<int64_t> takes_in_window;
+  std::atomic<int64_t> peak_in_window;
+  std::atomic<int64_t> peak_in_last_window;
+  std::atomic<int64_t> shrunk_from;
+  std::atomic<uint32_t> window_doublings;
   std::array<Entry, kMaxSlots> entries;
 };
 
@@ -35,6 +41,8 @@ namespace {
 // A multiple of every page size.
 constexpr int64_t kGranule = 64 * kKiB;
 constexpr int64_t kTableBytes = 2 * kGranule;
+constexpr int64_t kFirstWindow = 128;
+constexpr uint32_t kMostDoublings = 20;
 
 // Claims the memory now: a failure at first touch would be a bus error.
 int commit(int fd, int64_t offset, int64_t bytes) {
@@ -108,11 +116,37 @@ std::unique_ptr<Slot> SlotFile::take_free(Suits suits) {
   return nullptr;
 }
 
+// Returns the largest recent batch.
+int64_t SlotFile::note_demand(int64_t bytes) {
+  Table& shared = table();
+  int64_t shrunk_from = shared.shrunk_from;
+  if (shrunk_from > 0 && bytes > shrunk_from / 2 &&
+      shared.shrunk_from.compare_exchange_strong(shrunk_from, 0)) {
+    ++shared.window_doublings;
+  }
+  const int64_t window = kFirstWindow << std::min(shared.window_doublings.load(), kMostDoublings);
+  int64_t takes = ++shared.takes_in_window;
+  if (takes >= window && shared.takes_in_window.compare_exchange_strong(takes, 0)) {
+    shared.peak_in_last_window = shared.peak_in_window.exchange(0);
+  }
+  int64_t peak = shared.peak_in_window;
+  while (peak < bytes && !shared.peak_in_window.compare_exchange_weak(peak, bytes)) {
+  }
+  return std::max({bytes, peak, shared.peak_in_last_window.load()});
+}
+
 std::unique_ptr<Slot> SlotFile::take(int64_t bytes) {
-  // Mapping a slot costs about as much as filling it, so a worker keeps to those that it knows.
-  std::unique_ptr<Slot> slot = take_free([&](uint32_t index, const Entry& entry, uint64_t owner) {
-    return owner == 0 && entry.capacity >= bytes && has_mapped(index);
-  });
+  const int64_t peak = note_demand(bytes);
+  const auto is_oversized = [&](const Entry& entry) { return entry.capacity > (4 * peak) + kMiB; };
+  // It shrinks as it is used, since only its next batch makes the trainer unlock the old range.
+  std::unique_ptr<Slot> slot =
+      take_free([&](uint32_t, const Entry& entry, uint64_t) { return is_oversized(entry); });
+  if (!slot) {
+    // Mapping a slot costs about as much as filling it, so a worker keeps to those that it knows.
+    slot = take_free([&](uint32_t index, const Entry& entry, uint64_t owner) {
+      return owner == 0 && entry.capacity >= bytes && has_mapped(index);
+    });
+  }
   if (!slot) {
     slot =
         take_free([&](uint32_t, const Entry& entry, uint64_t) { return entry.capacity >= bytes; });
@@ -128,20 +162,45 @@ std::unique_ptr<Slot> SlotFile::take(int64_t bytes) {
     }
   }
   Entry& entry = table().entries.at(slot->ticket().slot);
-  if (entry.capacity < bytes) {
+  if (is_oversized(entry)) {
+    table().shrunk_from = entry.capacity.load();
+    empty(entry);
+    resize(entry, peak);
+  } else if (entry.capacity < bytes) {
     resize(entry, bytes);
   }
   return slot;
 }
 
+void SlotFile::trim() {
+  if (process_ != getpid()) {
+    return;
+  }
+  const auto holds_memory = [](uint32_t, const Entry& entry, uint64_t) {
+    return entry.capacity > 0;
+  };
+  while (const std::unique_ptr<Slot> slot = take_free(holds_memory)) {
+    const uint32_t index = slot->ticket().slot;
+    std::shared_ptr<Mapping> mapping;
+    if (const std::scoped_lock lock(mutex_); index < mappings_.size()) {
+      mapping.swap(mappings_[index]);
+    }
+    mapping.reset();
+    empty(table().entries.at(index));
+  }
+}
+
+void SlotFile::empty(Entry& entry) {
+  if (const int64_t capacity = entry.capacity.exchange(0); capacity > 0) {
+    fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, entry.offset, capacity);
+  }
+}
+
 // Moves the slot to a new range. The offset then tells other processes that their mapping is stale.
 void SlotFile::resize(Entry& entry, int64_t bytes) {
   // A slot that has been outgrown will probably be again.
-  const int64_t old_capacity = entry.capacity.exchange(0);
-  const int64_t capacity = round_up(bytes + (bytes / (old_capacity > 0 ? 4 : 16)), kGranule);
-  if (old_capacity > 0) {
-    fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, entry.offset, old_capacity);
-  }
+  const int64_t capacity = round_up(bytes + (bytes / (entry.capacity > 0 ? 4 : 16)), kGranule);
+  empty(entry);
   entry.offset = kTableBytes + table().used_bytes.fetch_add(capacity);
   commit(fd_.get(), entry.offset, capacity);
   entry.capacity = capacity;

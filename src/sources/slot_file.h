@@ -19,6 +19,8 @@ namespace mtc {
 // with none free, a worker adds one, so the file holds what is in flight. A slot whose owner has
 // exited counts as free. A DataLoader lets a worker exit only when its messages have been read or
 // will never be, and the ticket of a killed one is refused if its slot has been taken since.
+// A slot that is far larger than any recent batch is taken first, and shrinks. Each time that a
+// slot has to grow back, "recent" doubles, so sizes that alternate soon stop moving slots.
 
 struct Ticket {
   uint32_t slot;
@@ -63,6 +65,9 @@ class SlotFile : public std::enable_shared_from_this<SlotFile> {
   // For a trainer.
   std::unique_ptr<Slot> redeem(Ticket ticket);
 
+  // Gives the memory of every free slot back to the system, whoever else holds the file.
+  void trim();
+
   // Whether Slot::memory() will be quick.
   bool has_mapped(uint32_t slot) const;
 
@@ -79,6 +84,8 @@ class SlotFile : public std::enable_shared_from_this<SlotFile> {
   uint64_t new_owner();
   template <typename Suits>
   std::unique_ptr<Slot> take_free(Suits suits);
+  int64_t note_demand(int64_t bytes);
+  void empty(Entry& entry);
   void resize(Entry& entry, int64_t bytes);
   std::shared_ptr<Mapping> map(uint32_t slot);
   void free(Ticket ticket);
