@@ -133,6 +133,18 @@ class Lines:
         self.position = position
 
 
+class Offset(Lines):
+    """It reads its position only as a loop begins."""
+
+    def __iter__(self):
+        return iter(torch.arange(self.position, LENGTH))
+
+
+class Overriding(stateful.StatefulDataLoader):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
 @pytest.mark.parametrize("later", [1, 4])
 @pytest.mark.parametrize("continues", [False, True])
 @pytest.mark.parametrize("new_loop", [False, True])
@@ -140,7 +152,7 @@ class Lines:
     "make_source",
     [
         *SOURCES.values(),
-        Lines,
+        lambda: Overriding(range(LENGTH)),
         lambda: iter(stateful_loader(0)),
         lambda: Counting(range(LENGTH), num_workers=1, persistent_workers=True),
     ],
@@ -170,3 +182,38 @@ def test_a_load_that_waits_for_the_next_loop_does_not_show_what_was_read_ahead()
 
     ours = Prefetcher(SOURCES["nodes"](), "cpu", background=False)
     assert state_after_a_load(ours) == state_after_a_load(SOURCES["nodes"]())
+
+
+@pytest.mark.parametrize("cls", [Lines, Offset])
+def test_a_load_between_loops_applies_to_a_source_that_continues(cls):
+    prefetcher = Prefetcher(cls(), "cpu", continues=True)
+    next(iter(prefetcher))
+    prefetcher.load_state_dict(3)
+    plain = cls()
+    plain.load_state_dict(3)
+    assert numbers(prefetcher) == numbers(plain)
+
+
+@pytest.mark.parametrize("continues", [None, True])
+@pytest.mark.parametrize("taken", [1, LENGTH - 1])
+def test_two_moves_of_a_generator_that_may_have_been_read_to_its_end(continues, taken):
+    prefetcher = Prefetcher(Lines(), "cpu", background=False, continues=continues)
+    batches = iter(prefetcher)
+    assert len(list(itertools.islice(batches, taken))) == taken
+    prefetcher.load_state_dict(0)
+    prefetcher.load_state_dict(3)
+    if continues or taken == 1:
+        assert numbers(batches) == [4, 5, 6]
+    else:
+        with pytest.warns(UserWarning, match="read to its end"):
+            assert numbers(batches) == []
+        assert numbers(prefetcher) == [4, 5, 6]
+
+
+def test_a_move_through_one_prefetcher_reaches_another():
+    source = Lines()
+    first, second = (Prefetcher(source, "cpu", background=False) for _ in range(2))
+    batches = iter(first)
+    next(batches)
+    second.load_state_dict(4)
+    assert numbers(batches) == [5, 6]

@@ -95,7 +95,7 @@ class Pipeline:
         self._pause_all()
         self._passes = [each for each in self._passes if not each.feed.mailbox.inherited]
         latest = self._passes[-1] if self._passes and not self._passes[-1].is_over else None
-        continued = latest if source.continues and latest and not latest.is_superseded else None
+        continued = latest if latest is not None and latest.can_go_on else None
         self._warn_of_a_loss(continued)
         state = ThreadState(self.device) if source.is_read_in_background else None
         if continued is not None:
@@ -159,7 +159,7 @@ class Pipeline:
         self._pause_all()
         forks.join_readers_of(self.source.iterable)
         result = getattr(self.source.iterable, method)(*args, **kwargs)
-        for read_ahead in self._passes:
+        for read_ahead in passes_over(self.source.iterable):
             read_ahead.follow_move(method)
         self._forget_losses()
         return result

@@ -156,5 +156,9 @@ class _Nested(Adapter):
     def starts_afresh(self, source: object) -> bool:
         return isinstance(source, Prefetcher) and starts_afresh(pipeline_of(source).source.iterable)
 
+    def moves_only_next_pass(self, source: object, method: str) -> bool:
+        inner = pipeline_of(source).source.iterable if isinstance(source, Prefetcher) else None
+        return inner is not None and any(a.moves_only_next_pass(inner, method) for a in ADAPTERS)
+
 
 register(_Nested())

@@ -3,8 +3,10 @@
 import atexit
 import enum
 import multiprocessing.util  # noqa: F401  Its exit handler ends workers, so it must follow ours.
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from inspect import GEN_CLOSED, getgeneratorstate
 from types import GeneratorType
 from typing import Any
 
@@ -46,6 +48,11 @@ TRANSITIONS = {
     (State.PAUSED, Event.CLOSE): State.CLOSED,
 }
 
+_ENDED_EARLY = (
+    "This loop's iterator had been read to its end before the source was moved, so the loop ends "
+    "here. Begin a new loop, or pass continues=True if iter(source) keeps the source's position."
+)
+
 # Unlike a WeakSet, this can be copied while another thread adds to it.
 _ALL: "set[weakref.ref[ReadAhead]]" = set()
 
@@ -67,8 +74,9 @@ class ReadAhead:
         self.outlet: Callable[[], Iterator[Any] | None] = lambda: None
         #: The source has been moved for its next pass, so nobody will miss this one's batches.
         self.is_superseded = False
+        self._was_moved = False
         self._count_limit = count_limit
-        # If the iterator ends after just so many deliveries, `iter(source)` is called again.
+        # If the iterator ends after just so many deliveries, the plain one would have had more.
         self._restarts_at: int | None = None
         self._reader: Reader = (
             CallerReader(feed) if thread_state is None else ThreadReader(feed, thread_state)
@@ -84,6 +92,12 @@ class ReadAhead:
         """Counts the one that a thread which was left behind is about to get."""
         feed = self.feed
         return not self.is_superseded and (feed.mailbox.size > 0 or feed.unposted or feed.in_source)
+
+    @property
+    def can_go_on(self) -> bool:
+        """Many a source applies a move only when `iter()` is called."""
+        source = self.feed.source
+        return source.continues and (not self._was_moved or restarts.goes_on(source.iterable))
 
     @property
     def snapshot(self) -> Snapshot | None:
@@ -124,25 +138,33 @@ class ReadAhead:
         """`iter(source)` has rewound this pass's iterator, and has handed it out again."""
         self._renew(thread_state)
         self._rewind()
-        self.feed.history.is_current, self.is_superseded = True, False
+        self.feed.history.is_current = True
+        self.is_superseded = self._was_moved = False
 
     def follow_move(self, method: str) -> None:
         """A method such as `load_state_dict()` has moved the source."""
         feed, source = self.feed, self.feed.source
+        self._was_moved = True
         if any(adapter.moves_only_next_pass(source.iterable, method) for adapter in ADAPTERS):
             self.is_superseded = True
             if source.is_loader:
                 self.retire()
-        elif self.is_over or source.has_workers:  # The move has not reached the workers' copies.
+        elif self.is_over:
+            feed.history.forget()
+        elif source.has_workers:  # They have been given these batches, and the next ones too.
             self.is_superseded = True
             feed.history.forget()
+            if feed.mailbox.size > 0:
+                feed.history.record(feed.mailbox.delivered)
         else:
-            # Without us, a generator would not have run to its end yet.
-            ran_out = feed.ended and isinstance(feed.iterator, GeneratorType)
+            # Without us, the iterator would not have met its end or a fatal error yet.
+            iterator, delivered = feed.iterator, feed.mailbox.delivered
+            died = isinstance(iterator, GeneratorType) and getgeneratorstate(iterator) == GEN_CLOSED
+            ran_out = feed.ended or died or self._restarts_at == delivered
             self._on(Event.RENEW)
             self._rewind()
-            if ran_out and feed.iterator is not source.iterable:
-                self._restarts_at = feed.mailbox.delivered
+            if ran_out and iterator is not source.iterable:
+                self._restarts_at = delivered
 
     def retire(self) -> None:
         """The source's state describes another pass from now on."""
@@ -173,7 +195,9 @@ class ReadAhead:
 
     def _restart(self) -> None:
         feed = self.feed
-        if self.state is State.READING:
+        if not feed.source.continues:
+            warnings.warn(_ENDED_EARLY, stacklevel=3)
+        elif self.state is State.READING:
             feed.forget()
             feed.attach(feed.source.start())
             feed.mailbox.set_limit(0 if feed.on_demand else self._count_limit())
