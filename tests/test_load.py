@@ -142,9 +142,14 @@ def test_a_truncated_file_is_refused_by_name(device, path, form, kept):
         safetensors.save_file(state, path)
     else:
         torch.save(state, path, _use_new_zipfile_serialization=form == "zip")
+    if form == "legacy":
+        try:
+            torch.load(path, weights_only=True)
+        except pickle.UnpicklingError:
+            pytest.skip("this torch refuses every legacy file under weights_only")
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(ValueError, match=r"cannot load .*model\.pt"):
-        load(path, device, weights_only=form != "legacy")
+        load(path, device)
 
 
 def test_a_foreign_file_is_refused(path):

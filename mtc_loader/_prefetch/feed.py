@@ -1,6 +1,5 @@
 """Pulls batches from one iterator and starts their copies."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
@@ -87,14 +86,20 @@ class Feed:
         """
         if self._entry is None or self._entry.posted:
             # A source other than a worker may refill the memory of its last batch.
-            self._release_sources(wait=not self._from_processes)
+            if self._reading:
+                self._release_sources(wait=not self._from_processes)
             self._entry = _C.Entry()
         entry = self._entry
         try:
             self.in_source = True
-            if not entry.read:
+            if self._first and self.gate is None and not entry.read:
+                # A subclass whose __iter__ is a generator starts its workers only now.
+                with self.source.packing():
+                    self._read(entry)
+                self._find_gate()
+            elif not entry.read:
                 self._read(entry)
-            if entry.read and not entry.ended and self.history.is_tracking:
+            if self.source.is_tracked and entry.read and not entry.ended:
                 began = perf_counter()
                 self.history.record(self.mailbox.posted + 1)
                 entry.state_seconds += perf_counter() - began
@@ -145,22 +150,18 @@ class Feed:
     def _read(self, entry: _C.Entry) -> None:
         if (iterator := self.iterator) is None:
             return
-        self.has_waited()
-        # A subclass whose __iter__ is a generator starts its workers only now.
-        starting = self._first and self.gate is None
+        if self.draws:
+            self.has_waited()
         outer = current.waiter
-        with self.source.packing() if starting else contextlib.nullcontext():
-            try:
-                current.waiter = self
-                entry.read_from(iterator)
-            except Abandoned:
-                return
-            finally:
-                current.waiter = outer
+        try:
+            current.waiter = self
+            entry.read_from(iterator)
+        except Abandoned:
+            return
+        finally:
+            current.waiter = outer
         for draws in self.draws:
             draws.after_draw(self.mailbox.posted + 1, self.mailbox.delivered)
-        if starting:
-            self._find_gate()
 
     def _find_gate(self) -> None:
         source = self.source

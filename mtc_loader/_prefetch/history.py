@@ -68,14 +68,11 @@ class History:
         self._mailbox = mailbox
         self._snapshots: deque[Snapshot] = deque()
 
-    @property
-    def is_tracking(self) -> bool:
-        return self.is_current and self._source.is_tracked
-
     def record(self, entries: int) -> None:
         """Does nothing for a moment that it has recorded before."""
         snapshots = self._snapshots
-        if not self.is_tracking or (snapshots and snapshots[-1].entries >= entries):
+        is_known = snapshots and snapshots[-1].entries >= entries
+        if is_known or not (self.is_current and self._source.is_tracked):
             return
         earlier = snapshots[-1].state if snapshots else None
         try:
