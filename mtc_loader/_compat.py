@@ -6,7 +6,7 @@ can only turn up once the program has imported it.
 """
 
 import inspect
-import multiprocessing
+import multiprocessing.queues
 import pickle
 import sys
 from collections.abc import Callable
@@ -172,6 +172,11 @@ def wrap_worker_queue(iterator: Any, wrapper: type) -> Any:
     if queue is not None and not isinstance(queue, wrapper):
         queue = iterator._data_queue = wrapper(queue)
     return queue
+
+
+def pipe_of(queue: object) -> Any:
+    """The connection that a queue between processes reads from, or None."""
+    return _find(queue, "_reader") if type(queue) is multiprocessing.queues.Queue else None
 
 
 def take_over_pinning(iterator: Any) -> Callable[[Any], Any] | None:

@@ -24,6 +24,7 @@ SAMPLES = [{"image": torch.rand(300, 300), "label": index} for index in range(6)
         ("_MultiProcessingDataLoaderIter", False),
         ("_workers", False),
         ("_data_queue", True),
+        ("_reader", True),
         ("default_collate_fn_map", True),
         ("collate_tensor_fn", True),
     ],

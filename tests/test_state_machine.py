@@ -133,7 +133,16 @@ def interrupted_outcome_of(batches, step):
 
 # Python drops an error in a destructor. The others run inside a DataLoader's own next(), which
 # loses the batch to an interrupt with or without us.
-OUT_OF_REACH = ("__del__", "get", "_receive", "find", "file", "has_waited", "before_draw")
+OUT_OF_REACH = (
+    "__del__",
+    "get",
+    "_get_within",
+    "_receive",
+    "find",
+    "file",
+    "has_waited",
+    "before_draw",
+)
 
 
 class SideBySide(RuleBasedStateMachine):

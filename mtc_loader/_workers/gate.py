@@ -1,6 +1,7 @@
 """Gives a prefetcher a say in how long a DataLoader waits for its workers."""
 
 import queue
+import select
 import threading
 from time import monotonic
 from typing import Any, Protocol
@@ -44,6 +45,7 @@ class Gate:
 
     def __init__(self, results: Any) -> None:
         self._results = results
+        self._pipe = _compat.pipe_of(results)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._results, name)
@@ -56,7 +58,7 @@ class Gate:
         while True:
             leaving = waiter.gives_up()
             try:
-                result = self._results.get(block, 0 if leaving else min(_SLICE, timeout))
+                result = self._get_within(0 if leaving else min(_SLICE, timeout))
             except queue.Empty:
                 if leaving:
                     raise Abandoned from None
@@ -66,6 +68,16 @@ class Gate:
             else:
                 waiter.has_waited()
                 return result
+
+    def _get_within(self, seconds: float) -> Any:
+        if self._pipe is None:
+            return self._results.get(timeout=seconds)
+        # The queue's own timed wait builds a selector each time, which shows with small batches.
+        poller = select.poll()
+        poller.register(self._pipe, select.POLLIN)
+        if not poller.poll(1000 * seconds):
+            raise queue.Empty
+        return self._results.get()
 
 
 def gate_of(iterator: object) -> Gate | None:
