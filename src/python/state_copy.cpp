@@ -30,6 +30,14 @@ bool same_entries(py::handle dict, py::handle other) {
   return PyDict_GET_SIZE(dict.ptr()) == PyDict_GET_SIZE(other.ptr());
 }
 
+bool is_set_of_scalars(py::handle value) {
+  if (!PyAnySet_CheckExact(value.ptr())) {
+    return false;
+  }
+  const py::object items = checked(PySequence_List(value.ptr()));
+  return std::ranges::all_of(items_of(items), is_builtin_scalar);
+}
+
 // A copy holds no mutable object of the source's. So an object that is in both is immutable, and
 // comparing addresses is enough to show that a container has not changed.
 class StateCopier {
@@ -67,8 +75,7 @@ class StateCopier {
     if (PyDict_CheckExact(value.ptr())) {
       return copy_dict(value, earlier, depth);
     }
-    const auto is_scalar = [](py::handle item) { return is_builtin_scalar(item.ptr()); };
-    if (PyAnySet_CheckExact(value.ptr()) && std::all_of(value.begin(), value.end(), is_scalar)) {
+    if (is_set_of_scalars(value)) {
       return call(value.attr("copy"));
     }
     return call(copy_other_, value, earlier, memo_);

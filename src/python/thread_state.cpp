@@ -9,6 +9,7 @@ namespace mtc {
 TorchThreadState::TorchThreadState() : state_(std::make_shared<at::ThreadLocalState>()) {}
 
 void TorchThreadState::run(py::handle function) const {
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the guard overwrites the original
   const at::RecordFunctionTLS own_callbacks = at::get_record_function_tls_();
   const auto own_debug_info = c10::ThreadLocalDebugInfo::current();
   const at::ThreadLocalStateGuard guard(*state_);
