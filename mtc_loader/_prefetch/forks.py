@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+from numpy.random.mtrand import get_bit_generator
 
 from .._extension import _C
 from .disposal import PATIENCE
@@ -76,7 +76,7 @@ def _before_fork() -> None:
         if not _is_mine(other) and not other.feed.resumable:
             _hold(other.lock, other.began + PATIENCE - time.monotonic())
     if running:
-        _hold(np.random.get_bit_generator().lock, _LONGEST_NUMPY_CALL)
+        _hold(get_bit_generator().lock, _LONGEST_NUMPY_CALL)
 
 
 def _hold(lock: Any, seconds: float) -> None:
