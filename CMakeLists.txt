@@ -64,6 +64,8 @@ add_library(mtc_core OBJECT
   src/sources/file.cpp
   src/sources/mapping.cpp
   src/sources/slot_file.cpp
+  src/engine/cpus.cpp
+  src/engine/crew.cpp
   src/engine/engine.cpp
   src/engine/flow.cpp
   src/engine/gate.cpp

@@ -39,13 +39,17 @@ format: $(VENV)/lint.installed
 
 sanitize: sanitize-thread sanitize-address
 
-sanitize-address: CHECKS = address,undefined
-sanitize-thread: CHECKS = thread
+sanitize-address: CHECKS = -DMTC_SANITIZE=address,undefined
+sanitize-thread: CHECKS = -DMTC_SANITIZE=thread -DMTC_TBB_ROOT=$(abspath $(BUILD)/tbb)
+sanitize-thread: $(BUILD)/tbb/lib/libtbb.so.12
 sanitize-%: $(VENV)/demo.installed
 	MTC_LOADER_BUILD_DIR=$(BUILD)/$* \
-		CMAKE_ARGS="-DMTC_EXTENSION=OFF -DMTC_TESTS=ON -DMTC_SANITIZE=$(CHECKS) $(CMAKE_ARGS)" \
+		CMAKE_ARGS="-DMTC_EXTENSION=OFF -DMTC_TESTS=ON $(CHECKS) $(CMAKE_ARGS)" \
 		$(PY) setup.py --quiet build_ext --build-lib $(BUILD)/$*/lib
 	ctest --test-dir $(BUILD)/$* --output-on-failure
+
+$(BUILD)/tbb/lib/libtbb.so.12: | $(VENV)/demo.installed
+	.ci/instrumented-tbb $(BUILD)/tbb
 
 release-check:
 	$(PYTHON) .ci/release_check.py

@@ -45,6 +45,10 @@ void StagingPool::reserve(Device& device, size_t slices) {
   blocks_ = wanted;
 }
 
+size_t StagingPool::most_to_fill() const {
+  return std::clamp<size_t>(max_blocks_ / 2, 1, kMinBlocks);
+}
+
 std::byte* StagingPool::acquire() {
   for (Backoff backoff;; backoff.pause()) {
     const std::scoped_lock lock(mutex_);

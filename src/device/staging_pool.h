@@ -39,6 +39,10 @@ class StagingPool {
   // Grows the pool to suit a transfer of this many slices.
   void reserve(Device& device, size_t slices);
 
+  // How many blocks may be held for filling at once. Any reserve() provides that many, so one who
+  // keeps within it waits only for copies, and never for a block that it holds itself.
+  size_t most_to_fill() const;
+
   int64_t block_bytes() const { return block_bytes_; }
   int64_t bytes() const;
 

@@ -12,7 +12,7 @@ std::shared_ptr<Flow> Engine::flow() {
   if (!flow_ && !stopped_) {
     started_threads_.store(true);
     try {
-      flow_ = std::make_shared<Flow>(settings_.threads);
+      flow_ = std::make_shared<Flow>(settings_, pool_.most_to_fill());
     } catch (const std::system_error&) {
       return nullptr;
     }
@@ -22,53 +22,43 @@ std::shared_ptr<Flow> Engine::flow() {
 
 std::shared_ptr<Transfer> Engine::start(Request request, bool background) {
   auto transfer = std::make_shared<Transfer>(std::move(request), pool_);
-  if (!transfer->cheap()) {
-    if (!background) {
-      return transfer;
-    }
-    if (const std::shared_ptr<Flow> threads = flow()) {
-      if (transfer->opens_cheaply()) {
-        threads->help(transfer, transfer->open());
-      } else {
-        threads->run(transfer);
-      }
-      return transfer;
-    }
+  if (!background && !transfer->cheap()) {
+    return transfer;
   }
-  advance(transfer, Phase::kSent);
+  if (const std::shared_ptr<Flow> graph = transfer->plans_cheaply() ? nullptr : flow()) {
+    graph->run(transfer);
+  } else {
+    launch(transfer, kNever);
+  }
   return transfer;
 }
 
-bool Engine::advance(const std::shared_ptr<Transfer>& transfer, Phase phase, Deadline deadline) {
-  if (!transfer->reached(Phase::kOpen)) {
-    for (Backoff backoff; !transfer->gate_open();) {
-      if (!backoff.pause(deadline)) {
-        return false;
-      }
-    }
-    const size_t steps = transfer->open();
-    if (steps > 0 && !transfer->cheap()) {
-      if (const std::shared_ptr<Flow> threads = flow()) {
-        threads->help(transfer, steps);
-      }
-    }
-    if (!transfer->await(Phase::kOpen, deadline)) {
+bool Engine::launch(const std::shared_ptr<Transfer>& transfer, Deadline deadline) {
+  for (Backoff backoff; !transfer->gate_open();) {
+    if (!backoff.pause(deadline)) {
       return false;
     }
   }
-  while (!transfer->reached(std::min(phase, Phase::kSent)) && transfer->step()) {
-    if (deadline != kNever && Clock::now() >= deadline) {
-      break;
-    }
+  const std::shared_ptr<Flow> graph = transfer->cheap() ? nullptr : flow();
+  if (!transfer->claim()) {
+    return true;
   }
-  return transfer->await(phase, deadline);
+  if (graph) {
+    graph->plan_here(transfer);
+  } else {
+    transfer->run_alone();
+  }
+  return true;
+}
+
+bool Engine::advance(const std::shared_ptr<Transfer>& transfer, Phase phase, Deadline deadline) {
+  return (transfer->claimed() || launch(transfer, deadline)) && transfer->await(phase, deadline);
 }
 
 void Engine::abandon(const std::shared_ptr<Transfer>& transfer) noexcept {
   transfer->cancel();
-  transfer->open();
-  transfer->await(Phase::kOpen, kNever);
-  while (transfer->step()) {
+  if (transfer->claim()) {
+    transfer->run_alone();
   }
   transfer->await(Phase::kDone, kNever);
   transfer->take_results();

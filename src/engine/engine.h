@@ -19,7 +19,7 @@ class Engine {
   // else in advance().
   std::shared_ptr<Transfer> start(Request request, bool background);
 
-  // Works on the transfer, or waits, until it has reached the phase. False at the deadline.
+  // Gets the transfer under way if nobody has, and waits for the phase. False at the deadline.
   bool advance(const std::shared_ptr<Transfer>& transfer, Phase phase, Deadline deadline = kNever);
 
   // Cancels what is left, waits until no thread or GPU touches its memory, and frees its results.
@@ -35,6 +35,8 @@ class Engine {
  private:
   // Started on first use. Null once stopped, or while no thread can be had.
   std::shared_ptr<Flow> flow();
+  // Waits for the gate, and plans here unless another thread has. False at the deadline.
+  bool launch(const std::shared_ptr<Transfer>& transfer, Deadline deadline);
 
   Settings settings_;
   StagingPool pool_;

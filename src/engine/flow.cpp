@@ -1,143 +1,240 @@
 #include "engine/flow.h"
 
 #include <oneapi/tbb/flow_graph.h>
-#include <oneapi/tbb/task_arena.h>
 #include <oneapi/tbb/version.h>
-#include <pthread.h>
 
-#include <algorithm>
+#include <atomic>
 #include <stdexcept>
-#include <thread>
+#include <tuple>
+#include <vector>
 
+#include "engine/crew.h"
 #include "engine/gate.h"
 
 namespace mtc {
 namespace {
 
 namespace flow = tbb::flow;
-using Message = std::shared_ptr<Transfer>;
-using GateNode = flow::async_node<Message, Message>;
+using TransferPtr = std::shared_ptr<Transfer>;
 
-// oneTBB throws if it cannot start a worker. The message is queued by then, and our own thread in
-// the arena runs it.
-template <typename Receiver>
-void put(Receiver& receiver, const Message& transfer) {
-  try {
-    receiver.try_put(transfer);
-  } catch (const std::runtime_error&) {
-    return;
+// A planned transfer, with the counts that tell a node when the last of a fan-out has arrived.
+struct Job {
+  explicit Job(TransferPtr planned)
+      : transfer(std::move(planned)),
+        parts_left(transfer->slices()),
+        groups_left(transfer->groups()),
+        branches_left(transfer->slices() + 1) {
+    for (size_t slice = 0; slice < parts_left.size(); ++slice) {
+      parts_left[slice] = transfer->parts(slice);
+    }
   }
-}
 
-// Built inside the arena, which binds the graph to it.
+  TransferPtr transfer;
+  std::vector<std::atomic<size_t>> parts_left;
+  std::atomic<size_t> groups_left;
+  // One for each slice, and one for the tensors.
+  std::atomic<size_t> branches_left;
+};
+
+using JobPtr = std::shared_ptr<Job>;
+
+struct Slice {
+  JobPtr job;
+  size_t index = 0;
+};
+
+struct Part {
+  Slice slice;
+  size_t index = 0;
+};
+
+struct Group {
+  JobPtr job;
+  size_t index = 0;
+};
+
+// Staging keeps every thread busy, so all else goes first: the stages that feed the bus, and then
+// the tensors, which the caller puts into its structure while the staging goes on.
+constexpr flow::node_priority_t kTensors = 1;
+constexpr flow::node_priority_t kUrgent = 2;
+
+// A node that emits any number of messages on each of its ports.
+template <typename Input, typename... Outputs>
+using Node = flow::multifunction_node<Input, std::tuple<Outputs...>>;
+
+// Built inside the crew's arena, which binds the graph to it.
 class Nodes {
  public:
-  explicit Nodes(size_t threads)
-      : threads_(threads),
-        gate_node_(graph_, flow::unlimited,
-                   [this](const Message& transfer, GateNode::gateway_type&) { hold(transfer); }),
-        open_(graph_, flow::unlimited,
-              [this](const Message& transfer) {
-                help(transfer, transfer->open());
-                return flow::continue_msg();
-              }),
-        work_(graph_, flow::unlimited,
-              [](const Message& transfer) {
-                while (transfer->step()) {
-                }
-                return flow::continue_msg();
-              }),
-        gate_([this](const Message& transfer) {
-          put(gate_node_.gateway(), transfer);
-          gate_node_.gateway().release_wait();
-        }) {
-    flow::make_edge(gate_node_, open_);
+  Nodes(int threads, size_t most_to_fill) : threads_(threads), limiter_(graph_, most_to_fill) {
+    using flow::make_edge;
+    using flow::output_port;
+    make_edge(gate_, plan_);
+    make_edge(output_port<0>(plan_), split_);
+    make_edge(output_port<0>(split_), queue_);
+    make_edge(queue_, limiter_);
+    make_edge(limiter_, take_block_);
+    make_edge(output_port<0>(take_block_), stage_);
+    make_edge(output_port<0>(stage_), send_);
+    make_edge(output_port<0>(send_), limiter_.decrementer());
+    make_edge(output_port<1>(send_), join_);
+    make_edge(output_port<1>(split_), make_tensors_);
+    make_edge(output_port<0>(make_tensors_), join_);
+    make_edge(output_port<0>(join_), finish_);
   }
 
-  flow::graph& graph() { return graph_; }
+  ~Nodes() { graph_.wait_for_all(); }
+  Nodes(const Nodes&) = delete;
+  Nodes& operator=(const Nodes&) = delete;
 
-  void run(const Message& transfer) {
+  void run(const TransferPtr& transfer) {
     if (transfer->gate_open()) {
-      put(open_, transfer);
+      plan_.try_put(transfer);
     } else {
-      put(gate_node_, transfer);
+      gate_.try_put(transfer);
     }
   }
 
-  void help(const Message& transfer, size_t steps) {
-    for (size_t worker = 0; worker < std::min(steps, threads_); ++worker) {
-      put(work_, transfer);
-    }
+  void plan_here(const TransferPtr& transfer) {
+    transfer->plan(threads_);
+    split_.try_put(transfer);
   }
 
  private:
-  void hold(const Message& transfer) {
-    gate_node_.gateway().reserve_wait();
+  void hold(const TransferPtr& transfer) {
+    gate_.gateway().reserve_wait();
     try {
-      gate_.hold(transfer);
+      keeper_.hold(transfer);
     } catch (const std::exception&) {
       // With no thread to be had, waiting here is the one way left.
       for (Backoff backoff; !transfer->gate_open(); backoff.pause()) {
       }
-      put(open_, transfer);
-      gate_node_.gateway().release_wait();
+      pass(transfer);
     }
   }
 
-  size_t threads_;
+  void pass(const TransferPtr& transfer) {
+    gate_.gateway().try_put(transfer);
+    gate_.gateway().release_wait();
+  }
+
+  int threads_;
   flow::graph graph_;
-  GateNode gate_node_;
-  flow::function_node<Message> open_;
-  flow::function_node<Message> work_;
-  Gate gate_;
+
+  flow::async_node<TransferPtr, TransferPtr> gate_{
+      graph_, flow::unlimited,
+      [this](const TransferPtr& transfer, auto& /*gateway*/) noexcept { hold(transfer); }, kUrgent};
+
+  Node<TransferPtr, TransferPtr> plan_{graph_, flow::unlimited,
+                                       [this](const TransferPtr& transfer, auto& ports) noexcept {
+                                         if (transfer->claim()) {
+                                           transfer->plan(threads_);
+                                           std::get<0>(ports).try_put(transfer);
+                                         }
+                                       },
+                                       kUrgent};
+
+  Node<TransferPtr, Slice, Group> split_{
+      graph_, flow::unlimited,
+      [](const TransferPtr& transfer, auto& ports) noexcept {
+        const auto job = std::make_shared<Job>(transfer);
+        for (size_t group = 0; group < transfer->groups(); ++group) {
+          std::get<1>(ports).try_put({.job = job, .index = group});
+        }
+        for (size_t slice = 0; slice < transfer->slices(); ++slice) {
+          std::get<0>(ports).try_put({.job = job, .index = slice});
+        }
+      },
+      kUrgent};
+
+  flow::queue_node<Slice> queue_{graph_};
+  flow::limiter_node<Slice> limiter_;
+
+  // While every other block is on the bus, this waits for the oldest copy. Nothing else has to
+  // watch for copies to end, and only one thread is ever held up.
+  Node<Slice, Part> take_block_{graph_, flow::serial,
+                                [](const Slice& slice, auto& ports) noexcept {
+                                  Transfer& transfer = *slice.job->transfer;
+                                  transfer.find_memory(slice.index);
+                                  for (size_t part = 0; part < transfer.parts(slice.index);
+                                       ++part) {
+                                    std::get<0>(ports).try_put({.slice = slice, .index = part});
+                                  }
+                                },
+                                kUrgent};
+
+  // Past its concurrency, a node queues in order, so that the oldest slice is filled first.
+  Node<Part, Slice> stage_{graph_, static_cast<size_t>(threads_),
+                           [](const Part& part, auto& ports) noexcept {
+                             const auto& [job, slice] = part.slice;
+                             job->transfer->stage(slice, part.index);
+                             if (--job->parts_left[slice] == 0) {
+                               std::get<0>(ports).try_put(part.slice);
+                             }
+                           }};
+
+  Node<Slice, flow::continue_msg, JobPtr> send_{graph_, flow::serial,
+                                                [](const Slice& slice, auto& ports) noexcept {
+                                                  slice.job->transfer->send(slice.index);
+                                                  std::get<0>(ports).try_put({});
+                                                  std::get<1>(ports).try_put(slice.job);
+                                                },
+                                                kUrgent};
+
+  Node<Group, JobPtr> make_tensors_{graph_, flow::unlimited,
+                                    [](const Group& group, auto& ports) noexcept {
+                                      group.job->transfer->make_tensors(group.index);
+                                      if (--group.job->groups_left == 0) {
+                                        group.job->transfer->publish_tensors();
+                                        std::get<0>(ports).try_put(group.job);
+                                      }
+                                    },
+                                    kTensors};
+
+  // A join_node pairs one message from each port, and the number of slices varies.
+  Node<JobPtr, TransferPtr> join_{graph_, flow::unlimited,
+                                  [](const JobPtr& job, auto& ports) noexcept {
+                                    if (--job->branches_left == 0) {
+                                      std::get<0>(ports).try_put(job->transfer);
+                                    }
+                                  },
+                                  kUrgent};
+
+  flow::function_node<TransferPtr> finish_{graph_, flow::unlimited,
+                                           [](const TransferPtr& transfer) noexcept {
+                                             transfer->finish();
+                                             return flow::continue_msg();
+                                           },
+                                           kUrgent};
+
+  Gate keeper_{[this](const TransferPtr& transfer) { pass(transfer); }};
 };
 
 }  // namespace
 
-// With one allowed CPU, oneTBB starts no worker, and a graph that nobody waits on never runs. So
-// a thread of ours takes the arena's reserved slot and waits on the graph for as long as it lives.
 class Flow::Graph {
  public:
-  explicit Graph(int threads) : arena_(threads, 1) {
-    arena_.execute([&] { nodes_ = std::make_unique<Nodes>(threads); });
-    nodes_->graph().reserve_wait();
-    try {
-      driver_ = std::thread([this] {
-        pthread_setname_np(pthread_self(), "mtc_engine");
-        arena_.execute([this] { nodes_->graph().wait_for_all(); });
-      });
-    } catch (...) {
-      nodes_->graph().release_wait();
-      throw;
-    }
+  Graph(const Settings& settings, size_t most_to_fill) : crew_(settings) {
+    crew_.arena().execute([&] { nodes_ = std::make_unique<Nodes>(crew_.size(), most_to_fill); });
   }
-
-  ~Graph() {
-    nodes_->graph().release_wait();
-    driver_.join();
-  }
-
-  Graph(const Graph&) = delete;
-  Graph& operator=(const Graph&) = delete;
 
   Nodes& nodes() { return *nodes_; }
 
  private:
-  tbb::task_arena arena_;
+  Crew crew_;
   std::unique_ptr<Nodes> nodes_;
-  std::thread driver_;
 };
 
-Flow::Flow(int threads) : graph_(std::make_unique<Graph>(threads)) {}
+Flow::Flow(const Settings& settings, size_t most_to_fill)
+    : graph_(std::make_unique<Graph>(settings, most_to_fill)) {}
 
 Flow::~Flow() = default;
 
-void Flow::run(const std::shared_ptr<Transfer>& transfer) {
+void Flow::run(const TransferPtr& transfer) noexcept {
   graph_->nodes().run(transfer);
 }
 
-void Flow::help(const std::shared_ptr<Transfer>& transfer, size_t steps) {
-  graph_->nodes().help(transfer, steps);
+void Flow::plan_here(const TransferPtr& transfer) noexcept {
+  graph_->nodes().plan_here(transfer);
 }
 
 std::string checked_tbb_version() {

@@ -4,26 +4,33 @@
 #include <memory>
 #include <string>
 
+#include "engine/settings.h"
 #include "engine/transfer.h"
 
 namespace mtc {
 
-// The oneTBB flow graph that runs transfers in the background:
+// The oneTBB flow graph that runs large transfers. All of them share its nodes.
 //
-//   gate (async) -> open -> work, as many as there are steps and threads
+//   gate -> plan -> split -> queue -> limiter -> take block -> stage -> send -> join -> finish
+//                     |                  ^                                |      ^
+//                     |                  '--------------------------------'      |
+//                     '-> make tensors ------------------------------------------'
 //
-// No node throws, waits for another stream, or takes the GIL.
+// No node throws, waits for the caller's streams, or takes the GIL. One exception would cancel the
+// whole graph, so errors travel in the transfer.
 class Flow {
  public:
-  explicit Flow(int threads);
+  // `most_to_fill` is the limiter's threshold. Throws std::system_error if no thread can start.
+  Flow(const Settings& settings, size_t most_to_fill);
   // Waits until every transfer is sent.
   ~Flow();
   Flow(const Flow&) = delete;
   Flow& operator=(const Flow&) = delete;
 
-  void run(const std::shared_ptr<Transfer>& transfer);
-  // Sets workers on the steps of a transfer that the caller has opened.
-  void help(const std::shared_ptr<Transfer>& transfer, size_t steps);
+  // The graph claims the transfer once its gate is open, unless a caller has by then.
+  void run(const std::shared_ptr<Transfer>& transfer) noexcept;
+  // For a transfer that the caller has claimed. The graph does all that follows the plan.
+  void plan_here(const std::shared_ptr<Transfer>& transfer) noexcept;
 
  private:
   class Graph;

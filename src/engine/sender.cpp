@@ -12,7 +12,7 @@ Sender::Sender(const Request& request, const Layout& layout, StagingPool& pool, 
       target_(request.target.device),
       stager_(request, layout, pool, cheap) {}
 
-void Sender::begin(const Producers& producers, Results& results) {
+void Sender::begin(const Producers& producers, Results& results, int threads) {
   const std::vector<Buffer>& buffers = layout_->buffers();
   buffers_.reserve(buffers.size());
   for (uint32_t index = 0; index < buffers.size(); ++index) {
@@ -34,8 +34,8 @@ void Sender::begin(const Producers& producers, Results& results) {
       used.lane.device->copy_ranges(used.gathers, used.lane.stream);
     }
   }
-  stager_.plan(buffers_);
-  if (steps() > 0 && !target_->is_host()) {
+  stager_.plan(buffers_, threads);
+  if (stager_.slices() > 0 && !target_->is_host()) {
     use(*target_, Lane::kFree, producers);
   }
 }

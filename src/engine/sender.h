@@ -13,15 +13,14 @@
 
 namespace mtc {
 
-// Moves one transfer's bytes. begin() and finish() run alone; between them, threads take steps.
+// Moves one transfer's bytes. begin() and finish() run alone, and the stager works between them.
 class Sender {
  public:
   Sender(const Request& request, const Layout& layout, StagingPool& pool, bool cheap);
 
-  // Starts the copies that need no staging, and cuts the rest into steps.
-  void begin(const Producers& producers, Results& results);
-  size_t steps() const { return stager_.steps(); }
-  void step(size_t step) { stager_.step(step); }
+  // Starts the copies that need no staging, and gives the rest to the stager.
+  void begin(const Producers& producers, Results& results, int threads);
+  Stager& stager() { return stager_; }
   void scatter();
   // Marks the end of all that was queued, also after a failure. If it throws, nothing is queued.
   void finish();

@@ -1,7 +1,6 @@
 #include "engine/settings.h"
 
 #include <oneapi/tbb/info.h>
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -49,17 +48,25 @@ int setting(const char* name, int fallback, int most) {
   return *number;
 }
 
-int allowed_cpus(pid_t process) {
-  cpu_set_t set;
-  return sched_getaffinity(process, sizeof(set), &set) == 0 ? CPU_COUNT(&set) : 0;
+// oneTBB honours a cgroup's quota, but counts the CPUs of the main thread, when it is first asked.
+int within_quota(const Cpus& cpus) {
+  const pid_t main_thread = getpid();
+  const Cpus before = Cpus::of(main_thread);
+  if (before.count() >= cpus.count()) {
+    return tbb::info::default_concurrency();
+  }
+  cpus.bind(main_thread);
+  const int usable = tbb::info::default_concurrency();
+  before.bind(main_thread);
+  return usable;
 }
 
-int share_of_cpus() {
-  const int usable = tbb::info::default_concurrency();  // Honours affinity and quotas.
+int share_of(const Cpus& cpus) {
+  const int usable = within_quota(cpus);
   const int ranks = positive_number(variable("LOCAL_WORLD_SIZE")).value_or(1);
   // A rank that is bound to fewer CPUs than its launcher has been given its share already.
-  const int launcher = allowed_cpus(getppid());
-  const int shared = allowed_cpus(0) < launcher ? launcher : usable;
+  const int launcher = Cpus::of(getppid()).count();
+  const int shared = cpus.count() < launcher ? launcher : usable;
   const int share = std::min(usable, shared / ranks);
   // Past four, three quarters: idle workers spin, and the caller needs a CPU too.
   return std::clamp(std::max(share * 3 / 4, std::min(share, 4)), 1, kMostUsefulThreads);
@@ -68,8 +75,10 @@ int share_of_cpus() {
 }  // namespace
 
 Settings settings_from_environment() {
-  return {.threads = setting("MTC_LOADER_THREADS", share_of_cpus(), 256),
-          .staging_cap_bytes = setting("MTC_LOADER_STAGING_MIB", kDefaultStagingMiB, 65536) * kMiB};
+  const Cpus cpus = Cpus::of_process();
+  return {.threads = setting("MTC_LOADER_THREADS", share_of(cpus), 256),
+          .staging_cap_bytes = setting("MTC_LOADER_STAGING_MIB", kDefaultStagingMiB, 65536) * kMiB,
+          .cpus = cpus};
 }
 
 }  // namespace mtc

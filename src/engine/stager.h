@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <optional>
 #include <span>
 #include <vector>
@@ -13,18 +12,14 @@
 
 namespace mtc {
 
-// Note [Shared slices]
-// The bus wants few, large copies, and the first of them soon. So several threads fill one slice,
-// a span at a time: whoever claims its first span finds the memory, and whoever ends last sends it.
-// A thread leaves a slice only when all its spans are claimed, even after a failure. So a staging
-// block never waits for a thread that may not come.
-
 // Note [Joined copies]
 // Starting a copy costs more than sending a few KiB. The allocator often cuts a batch's buffers one
 // after another from one block, and staging spaces them by the same granule. One copy then fills
 // them all. What lies between two of them is the rest of the first one's granule, which it owns.
 
 // The bytes that the CPU copies: into a host target, or through staging memory to the free lane.
+// The bus wants few, large copies, and the first of them soon. So a slice, which crosses in one
+// copy, is cut into parts that threads fill together.
 class Stager {
  public:
   // `cheap` is for a transfer that one thread sends from its cache.
@@ -32,52 +27,50 @@ class Stager {
 
   void add(uint32_t buffer) { slices_.add(request_->leaves, *layout_, buffer); }
   // Follows the last add(). `buffers` has the address of each of the layout's buffers.
-  void plan(std::span<std::byte* const> buffers);
+  void plan(std::span<std::byte* const> buffers, int threads);
 
-  size_t steps() const { return slice_of_step_.size(); }
-  // Threads may take different steps at once.
-  void step(size_t step);
+  size_t slices() const { return loads_.size(); }
+  size_t parts(size_t slice) const { return slices_.parts(slice); }
 
-  // After all steps: the event that follows the only slice, if there was just one.
+  // Each slice passes through these in order. Threads may work on different slices at once, and
+  // fill different parts of one.
+  void find_memory(size_t slice);
+  void fill(size_t slice, size_t part);
+  // Optional. Starts the copy of all up to the end of this part, which must have been filled.
+  void send_through(size_t slice, size_t part);
+  void send(size_t slice);
+  // Also after a failure. The memory is not reused for as long as a copy reads it.
+  void release(size_t slice) noexcept;
+
+  // After all slices: the event that follows the only one, if there was just one.
   EventPtr only_slice_sent() const { return only_slice_sent_; }
 
  private:
-  // Where a slice is staged.
-  struct Memory {
+  // A slice on its way through staging memory.
+  struct Load {
+    // Of its spans, those that copies have been started for.
+    size_t sent = 0;
     std::optional<StagingPool::Block> block;
     std::vector<std::byte> pageable;
+    // A copy may be reading the memory, and no event tells when it ends.
+    bool unguarded = false;
 
-    std::byte* data() { return block ? block->data() : pageable.data(); }
+    std::byte* memory() { return block ? block->data() : pageable.data(); }
   };
 
-  struct SharedSlice {
-    std::atomic<size_t> claimed = 0;
-    std::atomic<size_t> ended = 0;
-    std::atomic<bool> open = false;
-    std::atomic<bool> failed = false;
-    Memory memory;
-  };
-
-  void find_memory(std::span<const Span> spans, Memory& memory);
+  Stores stores_for(size_t threads) const;
   std::byte* target_of(const Span& span) const { return buffers_[span.buffer] + span.offset; }
-  Stores stores() const;
-  void fill(const Span& span, Memory& memory) const;
-  void queue(std::span<const Span> spans, Memory& memory) const;
-  template <typename Queue>
-  void send(Memory& memory, Queue queue_copies);
-  void stage_alone(std::span<const Span> spans);
-  void stage_with_others(std::span<const Span> spans, SharedSlice& slice);
+  void queue(std::span<const Span> spans, const std::byte* memory) const;
 
   const Request* request_;
   const Layout* layout_;
   StagingPool* pool_;
   Device* target_;
   bool cheap_;
-  std::atomic<int> threads_at_work_ = 0;
+  Stores stores_ = Stores::kStreaming;
   Slices slices_;
   std::span<std::byte* const> buffers_;
-  RecycledVector<size_t> slice_of_step_;
-  RecycledVector<SharedSlice> shared_;
+  RecycledVector<Load> loads_;
   EventPtr only_slice_sent_;
 };
 

@@ -9,7 +9,7 @@
 namespace mtc {
 namespace {
 
-constexpr size_t kTensorsPerStep = 1024;
+constexpr size_t kTensorsPerGroup = 1024;
 constexpr int64_t kCheapBytes = kMiB;
 
 // The bytes that the CPU copies, or has to find fresh memory for.
@@ -24,10 +24,10 @@ int64_t handled_bytes(const Request& request) {
   return bytes;
 }
 
-bool is_cheap_to_open(const Request& request) {
+bool is_cheap_to_plan(const Request& request) {
   constexpr int64_t kMaxSeparateBuffers = 64;
   const auto separate = [](const Leaf& leaf) { return !leaf.packed; };
-  if (request.leaves.size() > kTensorsPerStep ||
+  if (request.leaves.size() > kTensorsPerGroup ||
       std::ranges::count_if(request.leaves, separate) > kMaxSeparateBuffers) {
     return false;
   }
@@ -41,11 +41,11 @@ bool is_cheap_to_open(const Request& request) {
 Transfer::Transfer(Request request, StagingPool& pool)
     : request_(std::move(request)),
       producers_(request_),
-      opens_cheaply_(!producers_.gates_host() && is_cheap_to_open(request_)),
-      cheap_(opens_cheaply_ && handled_bytes(request_) <= kCheapBytes),
+      plans_cheaply_(!producers_.gates_host() && is_cheap_to_plan(request_)),
+      cheap_(plans_cheaply_ && handled_bytes(request_) <= kCheapBytes),
       sender_(request_, layout_, pool, cheap_) {
   // Only the caller's own thread can be sure that its stream is not being captured.
-  request_.prefer_callers_pool &= opens_cheaply_ || request_.file != nullptr;
+  request_.prefer_callers_pool &= plans_cheaply_ || request_.file != nullptr;
 }
 
 template <typename Work>
@@ -84,66 +84,67 @@ bool Transfer::gate_open() noexcept {
   return !waiting;
 }
 
-size_t Transfer::open() noexcept {
-  if (claimed_.exchange(true)) {
-    return 0;
-  }
-  opened_at_ = Clock::now();
+void Transfer::plan(int threads) noexcept {
+  planned_at_ = Clock::now();
   attempt([&] {
     const TraceRange range("mtc_loader::plan");
     const auto visit = request_.target.device->visit();
     layout_ = Layout(request_.leaves, request_.options);
     results_ = Results(request_, layout_);
-    sender_.begin(producers_, results_);
-    staging_steps_ = sender_.steps();
-    tensor_steps_ = (request_.leaves.size() + kTensorsPerStep - 1) / kTensorsPerStep;
+    sender_.begin(producers_, results_, threads);
+    slices_ = sender_.stager().slices();
   });
-  const size_t steps = staging_steps_ + tensor_steps_;
-  steps_left_.store(steps);
-  tensor_steps_left_.store(tensor_steps_);
-  if (steps == 0) {
-    finish();
-  } else {
-    enter(Phase::kOpen);
-  }
-  return steps;
 }
 
-bool Transfer::step() noexcept {
-  if (phase_.load() < Phase::kOpen) {
-    return false;
-  }
-  const size_t steps = staging_steps_ + tensor_steps_;
-  size_t step = next_step_.fetch_add(1);
-  if (step >= steps) {
-    return false;
-  }
-  // A lone thread sends first, and makes the tensors while the bytes travel. With many, the tensors
-  // come first, so that the caller rebuilds its structure while the others stage.
-  if (cheap_) {
-    step = (step + tensor_steps_) % steps;
-  }
-  if (step < tensor_steps_) {
-    attempt([&] {
-      const TraceRange range("mtc_loader::make_tensors");
-      const size_t begin = step * kTensorsPerStep;
-      results_.make_tensors(request_, layout_, begin,
-                            std::min(begin + kTensorsPerStep, request_.leaves.size()));
-    });
-    if (tensor_steps_left_.fetch_sub(1) == 1) {
-      enter(Phase::kMade);
+size_t Transfer::groups() const {
+  return std::max<size_t>((request_.leaves.size() + kTensorsPerGroup - 1) / kTensorsPerGroup, 1);
+}
+
+void Transfer::find_memory(size_t slice) noexcept {
+  attempt([&] { sender_.stager().find_memory(slice); });
+}
+
+void Transfer::stage(size_t slice, size_t part) noexcept {
+  attempt([&] {
+    const TraceRange range("mtc_loader::stage");
+    sender_.stager().fill(slice, part);
+  });
+}
+
+void Transfer::send(size_t slice) noexcept {
+  attempt([&] {
+    const auto visit = request_.target.device->visit();
+    sender_.stager().send(slice);
+  });
+  sender_.stager().release(slice);
+}
+
+void Transfer::make_tensors(size_t group) noexcept {
+  attempt([&] {
+    const TraceRange range("mtc_loader::make_tensors");
+    const size_t begin = group * kTensorsPerGroup;
+    results_.make_tensors(request_, layout_, begin,
+                          std::min(begin + kTensorsPerGroup, request_.leaves.size()));
+  });
+}
+
+// The bus works on each part while the next is staged, and on the last while the tensors are made.
+void Transfer::run_alone() noexcept {
+  std::unique_ptr<Device::Visit> visit;
+  attempt([&] { visit = request_.target.device->visit(); });
+  plan(1);
+  for (size_t slice = 0; slice < slices(); ++slice) {
+    find_memory(slice);
+    for (size_t part = 0; part < parts(slice); ++part) {
+      stage(slice, part);
+      attempt([&] { sender_.stager().send_through(slice, part); });
     }
-  } else {
-    attempt([&] {
-      const TraceRange range("mtc_loader::stage");
-      const auto visit = request_.target.device->visit();
-      sender_.step(step - tensor_steps_);
-    });
+    send(slice);
   }
-  if (steps_left_.fetch_sub(1) == 1) {
-    finish();
+  for (size_t group = 0; group < groups(); ++group) {
+    make_tensors(group);
   }
-  return true;
+  finish();
 }
 
 void Transfer::finish() noexcept {
@@ -181,7 +182,7 @@ bool Transfer::reached(Phase phase) noexcept {
 }
 
 bool Transfer::await(Phase phase, Deadline deadline) noexcept {
-  // Another thread's last step mostly ends sooner than a sleeper would wake.
+  // The graph's last stage mostly ends sooner than a sleeper would wake.
   constexpr auto kSpin = std::chrono::microseconds(500);
   const Phase by_threads = std::min(phase, Phase::kSent);
   if (!reached(by_threads)) {

@@ -15,16 +15,14 @@ namespace mtc {
 
 enum class Phase : uint8_t {
   kNew,
-  kOpen,  // memory is allocated, and the steps can be claimed
   kMade,  // the output tensors exist
   kSent,  // the CPU's part is over, and every copy is queued
   kDone,  // the outputs hold their values
 };
 
-// One transfer's life. Its work is open() and then a list of steps, each claimed by whichever
-// thread comes first: a worker, or the caller who would otherwise wait. So no transfer depends on
-// a worker being scheduled. Neither throws: the first error is kept, and the transfer still runs
-// through its phases, doing nothing but mark the end of what it had queued.
+// One transfer's state, and the stages that it passes through. The flow graph runs them on many
+// threads, and run_alone() on one. No stage throws: the first error is kept, and the later stages
+// still run, doing nothing but give back memory and mark the end of what was queued.
 class Transfer {
  public:
   // Runs on the caller's thread, whose streams it captures.
@@ -32,17 +30,39 @@ class Transfer {
 
   // Whether waking a thread would take about as long as the work.
   bool cheap() const { return cheap_; }
-  // Whether open() is, so that the workers can be woken straight for the steps.
-  bool opens_cheaply() const { return opens_cheaply_; }
-  // Whether open() may run: the CPU never reads a source that a GPU is still writing.
+  // Whether plan() is, so that the caller need not leave it to another thread.
+  bool plans_cheaply() const { return plans_cheaply_; }
+  // Whether plan() may run: the CPU never reads a source that a GPU is still writing.
   bool gate_open() noexcept;
 
-  // Returns the number of steps to the first caller, and 0 to all others.
-  size_t open() noexcept;
-  // Returns false if there was none to claim.
-  bool step() noexcept;
-  // Skips the steps that have not begun.
+  // True for one caller alone, who must see the transfer through all of its stages.
+  bool claim() { return !claimed_.exchange(true); }
+  bool claimed() const { return claimed_.load(); }
+  // Skips the work that has not begun.
   void cancel() noexcept;
+
+  // The first stage. It allocates, and starts the copies that need no staging.
+  void plan(int threads) noexcept;
+  size_t slices() const { return slices_; }
+  size_t parts(size_t slice) { return sender_.stager().parts(slice); }
+  // The output tensors are made in groups. There is at least one, which may be empty.
+  size_t groups() const;
+
+  // For each slice, in this order. Threads may stage different parts at once.
+  void find_memory(size_t slice) noexcept;
+  void stage(size_t slice, size_t part) noexcept;
+  void send(size_t slice) noexcept;
+
+  // Threads may make different groups at once.
+  void make_tensors(size_t group) noexcept;
+  // Follows the last group.
+  void publish_tensors() noexcept { enter(Phase::kMade); }
+
+  // Follows all of the above.
+  void finish() noexcept;
+
+  // Runs every stage on the calling thread.
+  void run_alone() noexcept;
 
   bool reached(Phase phase) noexcept;
   // Waits for other threads or the GPU, and does no work. Returns false at the deadline.
@@ -55,32 +75,27 @@ class Transfer {
   Results take_results() { return std::move(results_); }
   // From kSent on.
   void make_wait(const DeviceStream& consumer) const { sender_.make_wait(consumer); }
-  Clock::duration staging_time() const { return sent_at_ - opened_at_; }
+  Clock::duration staging_time() const { return sent_at_ - planned_at_; }
 
  private:
   template <typename Work>
   void attempt(Work&& work) noexcept;
   void fail(std::exception_ptr error) noexcept;
   void enter(Phase phase) noexcept;
-  void finish() noexcept;
 
   Request request_;
   Producers producers_;
-  bool opens_cheaply_;
+  bool plans_cheaply_;
   bool cheap_;
   Layout layout_;
   Results results_;
   Sender sender_;
 
-  size_t staging_steps_ = 0;
-  size_t tensor_steps_ = 0;
-  Deadline opened_at_;
+  size_t slices_ = 0;
+  Deadline planned_at_;
   Deadline sent_at_;
   std::atomic<bool> claimed_ = false;
   std::atomic<bool> failed_ = false;
-  std::atomic<size_t> next_step_ = 0;
-  std::atomic<size_t> steps_left_ = 0;
-  std::atomic<size_t> tensor_steps_left_ = 0;
   std::atomic<Phase> phase_ = Phase::kNew;
 
   mutable std::mutex mutex_;

@@ -10,11 +10,14 @@ void Slices::add(const LeafList& leaves, const Layout& layout, uint32_t buffer) 
   const int64_t total = layout.buffers()[buffer].bytes;
   uint32_t leaf = layout.buffers()[buffer].first_leaf;
   for (int64_t offset = 0; offset < total;) {
-    const int64_t bytes = std::min({total - offset, sizes_.span, sizes_.first_slice});
+    const int64_t bytes = std::min({total - offset, sizes_.part, sizes_.first_slice});
     if (used_ + bytes > capacity_) {
-      starts_.push_back(spans_.size());
+      first_parts_.push_back(first_spans_.size());
       capacity_ = std::min(capacity_ + sizes_.first_slice, sizes_.slice);
       used_ = 0;
+    }
+    if (used_ == 0 || used_ - spans_[first_spans_.back()].staged_at >= sizes_.part) {
+      first_spans_.push_back(spans_.size());
     }
     while (leaf != kNoLeaf && layout.place(leaf).offset + leaves[leaf].bytes <= offset) {
       leaf = layout.place(leaf).next_leaf;
@@ -30,8 +33,21 @@ void Slices::add(const LeafList& leaves, const Layout& layout, uint32_t buffer) 
 }
 
 std::span<const Span> Slices::operator[](size_t slice) const {
-  const size_t end = slice + 1 < starts_.size() ? starts_[slice + 1] : spans_.size();
-  return std::span(spans_).subspan(starts_[slice], end - starts_[slice]);
+  return spans_of(first_parts_[slice], parts(slice));
+}
+
+size_t Slices::parts(size_t slice) const {
+  return (slice + 1 < size() ? first_parts_[slice + 1] : all_parts()) - first_parts_[slice];
+}
+
+std::span<const Span> Slices::part(size_t slice, size_t part) const {
+  return spans_of(first_parts_[slice] + part, 1);
+}
+
+std::span<const Span> Slices::spans_of(size_t first_part, size_t parts) const {
+  const size_t next = first_part + parts;
+  const size_t end = next < all_parts() ? first_spans_[next] : spans_.size();
+  return std::span(spans_).first(end).subspan(first_spans_[first_part]);
 }
 
 }  // namespace mtc

@@ -1,16 +1,17 @@
 #pragma once
 
+#include <c10/util/SmallVector.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "plan/layout.h"
 #include "plan/leaf.h"
 
 namespace mtc {
 
-// A range of one buffer that one thread fills in one go. It never splits an element.
+// A range of one buffer. It never splits an element.
 struct Span {
   uint32_t buffer;
   // The first leaf that ends past `offset`.
@@ -22,30 +23,39 @@ struct Span {
 };
 
 // Cuts buffers into slices: runs of spans that fit one staging block. In a slice, the spans of
-// one buffer are adjacent, and each buffer starts on a granule.
+// one buffer are adjacent, and each buffer starts on a granule. A part is a run of one slice's
+// spans that is worth a thread's while.
 class Slices {
  public:
-  // The most bytes of each, in multiples of the granule. Slices grow by the size of the first.
+  // In multiples of the granule. Slices grow by the size of the first. A span is no larger than
+  // `part`, and a part ends once it has reached that size.
   struct Sizes {
     int64_t first_slice;
     int64_t slice;
-    int64_t span;
+    int64_t part;
   };
 
   explicit Slices(Sizes sizes) : sizes_(sizes) {}
 
   void add(const LeafList& leaves, const Layout& layout, uint32_t buffer);
 
-  size_t size() const { return starts_.size(); }
+  size_t size() const { return first_parts_.size(); }
   std::span<const Span> operator[](size_t slice) const;
 
+  size_t all_parts() const { return first_spans_.size(); }
+  size_t parts(size_t slice) const;
+  std::span<const Span> part(size_t slice, size_t part) const;
+
  private:
+  std::span<const Span> spans_of(size_t first_part, size_t parts) const;
+
   Sizes sizes_;
   // Of the latest slice.
   int64_t capacity_ = 0;
   int64_t used_ = 0;
   RecycledVector<Span> spans_;
-  std::vector<size_t> starts_;
+  c10::SmallVector<size_t, 8> first_spans_;  // of each part
+  c10::SmallVector<size_t, 1> first_parts_;  // of each slice
 };
 
 }  // namespace mtc

@@ -10,6 +10,7 @@ add_executable(mtc_tests
   block_test.cpp
   failure_test.cpp
   fake_gpu.cpp
+  flow_test.cpp
   plan_test.cpp
   slot_file_test.cpp
   tensor_maker_test.cpp
@@ -20,9 +21,3 @@ target_link_options(mtc_tests PRIVATE -Wl,--allow-shlib-undefined)
 
 add_test(NAME mtc_tests COMMAND mtc_tests)
 set_tests_properties(mtc_tests PROPERTIES TIMEOUT 900)
-
-if(MTC_SANITIZE STREQUAL "thread")
-  set_source_files_properties(${PROJECT_SOURCE_DIR}/src/engine/flow.cpp
-    TARGET_DIRECTORY mtc_core PROPERTIES HEADER_FILE_ONLY ON)
-  target_sources(mtc_tests PRIVATE thread_flow.cpp)
-endif()

@@ -15,6 +15,10 @@
 
 namespace mtc::test {
 
+inline Deadline shortly() {
+  return Clock::now() + std::chrono::milliseconds(30);
+}
+
 // Byte arrays with known values.
 class Batch {
  public:

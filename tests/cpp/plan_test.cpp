@@ -119,7 +119,7 @@ TEST(Slices, CoverEveryBufferWithItsLeavesAndZerosBetween) {
                false);
   }
   const Layout layout(leaves, {.alignment = 800, .chunk_bytes = 4400});
-  Slices slices({.first_slice = 512, .slice = 1024, .span = 512});
+  Slices slices({.first_slice = 512, .slice = 1024, .part = 512});
   std::vector<std::vector<std::byte>> got;
   std::vector<std::vector<std::byte>> expected;
   for (uint32_t buffer = 0; buffer < layout.buffers().size(); ++buffer) {
@@ -140,6 +140,30 @@ TEST(Slices, CoverEveryBufferWithItsLeavesAndZerosBetween) {
   }
   EXPECT_EQ(got.size(), 3);
   EXPECT_EQ(got, expected);
+}
+
+TEST(Slices, SmallBuffersShareAPartAndThePartsCoverTheirSlice) {
+  const std::vector<std::byte> memory = noise(8);
+  const int64_t size = 8;
+  const int64_t step = 1;
+  LeafList leaves;
+  for (int leaf = 0; leaf < 23; ++leaf) {
+    leaves.add({.data = memory.data(), .sizes = {&size, 1}, .strides = {&step, 1}}, false, false);
+  }
+  const Layout layout(leaves, {});
+  Slices slices({.first_slice = 10 * kGranuleBytes, .slice = kMiB, .part = 4 * kGranuleBytes});
+  for (uint32_t buffer = 0; buffer < leaves.size(); ++buffer) {
+    slices.add(leaves, layout, buffer);
+  }
+  std::vector<std::vector<size_t>> sizes(slices.size());
+  uint32_t next = 0;
+  for (size_t slice = 0; slice < slices.size(); ++slice) {
+    for (size_t part = 0; part < slices.parts(slice); ++part) {
+      EXPECT_EQ(slices.part(slice, part).front().buffer, next);
+      next += sizes[slice].emplace_back(slices.part(slice, part).size());
+    }
+  }
+  EXPECT_EQ(sizes, (std::vector<std::vector<size_t>>{{4, 4, 2}, {4, 4, 4, 1}}));
 }
 
 }  // namespace

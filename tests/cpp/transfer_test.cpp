@@ -5,10 +5,6 @@ namespace {
 
 using TransferTest = EngineTest;
 
-Deadline shortly() {
-  return Clock::now() + std::chrono::milliseconds(30);
-}
-
 TEST_F(TransferTest, EveryOptionGivesTheSameBytesInEveryDirection) {
   for (unsigned bits = 0; bits < 32; ++bits) {
     const auto bit = [&](unsigned index) { return ((bits >> index) & 1U) != 0; };
