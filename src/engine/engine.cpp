@@ -51,8 +51,32 @@ bool Engine::launch(const std::shared_ptr<Transfer>& transfer, Deadline deadline
   return true;
 }
 
+// Where CPUs are few, the scheduler is slow to give our threads the CPU of a caller that only
+// waits.
+void Engine::help(Transfer& transfer, Phase phase, Deadline deadline) {
+  // The graph's next part, or its last stage, mostly comes sooner than a sleeper would wake.
+  constexpr auto kSpin = std::chrono::microseconds(500);
+  const std::shared_ptr<Flow> graph = transfer.reached(phase) ? nullptr : flow();
+  if (!graph) {
+    return;
+  }
+  Deadline idle_since = Clock::now();
+  for (Backoff backoff; !transfer.reached(phase) && idle_since < deadline;) {
+    if (graph->help()) {
+      idle_since = Clock::now();
+      backoff = Backoff();
+    } else if (!backoff.pause(std::min(deadline, idle_since + kSpin))) {
+      return;
+    }
+  }
+}
+
 bool Engine::advance(const std::shared_ptr<Transfer>& transfer, Phase phase, Deadline deadline) {
-  return (transfer->claimed() || launch(transfer, deadline)) && transfer->await(phase, deadline);
+  if (!transfer->claimed() && !launch(transfer, deadline)) {
+    return false;
+  }
+  help(*transfer, std::min(phase, Phase::kSent), deadline);
+  return transfer->await(phase, deadline);
 }
 
 void Engine::abandon(const std::shared_ptr<Transfer>& transfer) noexcept {
@@ -65,10 +89,15 @@ void Engine::abandon(const std::shared_ptr<Transfer>& transfer) noexcept {
 }
 
 void Engine::stop_threads() {
-  std::shared_ptr<Flow> last_reference;
-  const std::scoped_lock lock(mutex_);
-  stopped_ = true;
-  last_reference.swap(flow_);
+  std::shared_ptr<Flow> graph;
+  {
+    const std::scoped_lock lock(mutex_);
+    stopped_ = true;
+    graph.swap(flow_);
+  }
+  // The last reference waits for the graph, and it must be this one.
+  for (Backoff backoff; graph.use_count() > 1; backoff.pause()) {
+  }
 }
 
 }  // namespace mtc

@@ -19,7 +19,7 @@ class Engine {
   // else in advance().
   std::shared_ptr<Transfer> start(Request request, bool background);
 
-  // Gets the transfer under way if nobody has, and waits for the phase. False at the deadline.
+  // Works on the transfer, or waits, until it has reached the phase. False at the deadline.
   bool advance(const std::shared_ptr<Transfer>& transfer, Phase phase, Deadline deadline = kNever);
 
   // Cancels what is left, waits until no thread or GPU touches its memory, and frees its results.
@@ -37,6 +37,8 @@ class Engine {
   std::shared_ptr<Flow> flow();
   // Waits for the gate, and plans here unless another thread has. False at the deadline.
   bool launch(const std::shared_ptr<Transfer>& transfer, Deadline deadline);
+  // Stages on the calling thread until the phase, the deadline, or a lull.
+  void help(Transfer& transfer, Phase phase, Deadline deadline);
 
   Settings settings_;
   StagingPool pool_;

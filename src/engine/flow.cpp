@@ -1,5 +1,6 @@
 #include "engine/flow.h"
 
+#include <oneapi/tbb/concurrent_queue.h>
 #include <oneapi/tbb/flow_graph.h>
 #include <oneapi/tbb/version.h>
 
@@ -99,7 +100,24 @@ class Nodes {
     split_.try_put(transfer);
   }
 
+  bool help() { return fill_oldest(send_); }
+
  private:
+  // Returns false if no part was waiting.
+  template <typename Receiver>
+  bool fill_oldest(Receiver& filled_slices) {
+    Part part;
+    if (!parts_.try_pop(part)) {
+      return false;
+    }
+    const auto& [job, slice] = part.slice;
+    job->transfer->stage(slice, part.index);
+    if (--job->parts_left[slice] == 0) {
+      filled_slices.try_put(part.slice);
+    }
+    return true;
+  }
+
   void hold(const TransferPtr& transfer) {
     gate_.gateway().reserve_wait();
     try {
@@ -151,26 +169,24 @@ class Nodes {
 
   // While every other block is on the bus, this waits for the oldest copy. Nothing else has to
   // watch for copies to end, and only one thread is ever held up.
-  Node<Slice, Part> take_block_{graph_, flow::serial,
-                                [](const Slice& slice, auto& ports) noexcept {
-                                  Transfer& transfer = *slice.job->transfer;
-                                  transfer.find_memory(slice.index);
-                                  for (size_t part = 0; part < transfer.parts(slice.index);
-                                       ++part) {
-                                    std::get<0>(ports).try_put({.slice = slice, .index = part});
-                                  }
-                                },
-                                kUrgent};
+  Node<Slice, flow::continue_msg> take_block_{graph_, flow::serial,
+                                              [this](const Slice& slice, auto& ports) noexcept {
+                                                Transfer& transfer = *slice.job->transfer;
+                                                transfer.find_memory(slice.index);
+                                                const size_t parts = transfer.parts(slice.index);
+                                                for (size_t part = 0; part < parts; ++part) {
+                                                  parts_.push({.slice = slice, .index = part});
+                                                  std::get<0>(ports).try_put({});
+                                                }
+                                              },
+                                              kUrgent};
 
-  // Past its concurrency, a node queues in order, so that the oldest slice is filled first.
-  Node<Part, Slice> stage_{graph_, static_cast<size_t>(threads_),
-                           [](const Part& part, auto& ports) noexcept {
-                             const auto& [job, slice] = part.slice;
-                             job->transfer->stage(slice, part.index);
-                             if (--job->parts_left[slice] == 0) {
-                               std::get<0>(ports).try_put(part.slice);
-                             }
-                           }};
+  // Each message has one part filled, but does not say which. oneTBB runs tasks in no set order,
+  // and the bus waits for the oldest slice. A waiting caller takes parts from here too.
+  tbb::concurrent_queue<Part> parts_;
+  Node<flow::continue_msg, Slice> stage_{
+      graph_, flow::unlimited,
+      [this](flow::continue_msg, auto& ports) noexcept { fill_oldest(std::get<0>(ports)); }};
 
   Node<Slice, flow::continue_msg, JobPtr> send_{graph_, flow::serial,
                                                 [](const Slice& slice, auto& ports) noexcept {
@@ -235,6 +251,10 @@ void Flow::run(const TransferPtr& transfer) noexcept {
 
 void Flow::plan_here(const TransferPtr& transfer) noexcept {
   graph_->nodes().plan_here(transfer);
+}
+
+bool Flow::help() noexcept {
+  return graph_->nodes().help();
 }
 
 std::string checked_tbb_version() {

@@ -31,6 +31,8 @@ class Flow {
   void run(const std::shared_ptr<Transfer>& transfer) noexcept;
   // For a transfer that the caller has claimed. The graph does all that follows the plan.
   void plan_here(const std::shared_ptr<Transfer>& transfer) noexcept;
+  // Stages one part of any transfer on the calling thread. Returns false if none is waiting.
+  bool help() noexcept;
 
  private:
   class Graph;

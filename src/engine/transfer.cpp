@@ -182,13 +182,8 @@ bool Transfer::reached(Phase phase) noexcept {
 }
 
 bool Transfer::await(Phase phase, Deadline deadline) noexcept {
-  // The graph's last stage mostly ends sooner than a sleeper would wake.
-  constexpr auto kSpin = std::chrono::microseconds(500);
   const Phase by_threads = std::min(phase, Phase::kSent);
   if (!reached(by_threads)) {
-    const Deadline spin_until = std::min(deadline, Clock::now() + kSpin);
-    for (Backoff backoff; !reached(by_threads) && backoff.pause(spin_until);) {
-    }
     std::unique_lock lock(mutex_);
     if (!phase_changed_.wait_until(lock, deadline, [&] { return phase_.load() >= by_threads; })) {
       return false;
