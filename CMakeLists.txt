@@ -76,6 +76,8 @@ add_library(mtc_core OBJECT
   src/engine/stager.cpp
   src/engine/tensor_maker.cpp
   src/engine/transfer.cpp)
+# Its loops are a few instructions long, and on some Xeons much slower across a 32-byte boundary.
+set_source_files_properties(src/plan/gather.cpp PROPERTIES COMPILE_OPTIONS -falign-loops=32)
 target_include_directories(mtc_core PUBLIC src)
 target_link_libraries(mtc_core PUBLIC mtc_torch mtc_tbb_headers Threads::Threads ${CMAKE_DL_LIBS})
 
