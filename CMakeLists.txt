@@ -69,8 +69,10 @@ add_library(mtc_core OBJECT
   src/engine/engine.cpp
   src/engine/flow.cpp
   src/engine/gate.cpp
+  src/engine/output_memory.cpp
   src/engine/producers.cpp
   src/engine/results.cpp
+  src/engine/scatter.cpp
   src/engine/sender.cpp
   src/engine/settings.cpp
   src/engine/stager.cpp

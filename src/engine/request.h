@@ -3,9 +3,12 @@
 #include <cstddef>
 #include <exception>
 #include <memory>
+#include <stdexcept>
 #include <vector>
 
 #include "device/device.h"
+#include "engine/device_work.h"
+#include "engine/output_memory.h"
 #include "plan/leaf.h"
 #include "plan/options.h"
 #include "sources/file.h"
@@ -28,6 +31,20 @@ struct Request {
   Device* pin_results_for = nullptr;
   // Allocate from the pool of the caller's stream if that is idle. See Note [Which pool].
   bool prefer_callers_pool = false;
+  // Null stands for fresh memory.
+  std::shared_ptr<const OutputMemory> output_memory{};
+  // For a GPU target. It follows the scatter, and so finds each leaf in its output.
+  std::shared_ptr<DeviceWork> device_work{};
+
+  // The GPU that holds a leaf of Origin::kDevice.
+  Device& home_of(const Leaf& leaf) const {
+    for (const DeviceStream& gpu : gpus) {
+      if (gpu.device->id().index() == leaf.device) {
+        return *gpu.device;
+      }
+    }
+    throw std::logic_error("a leaf is on a device that its request does not list");
+  }
 };
 
 // A failure that one leaf is to blame for.

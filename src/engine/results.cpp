@@ -8,24 +8,16 @@
 
 namespace mtc {
 
-Device& home_of(const Request& request, const Leaf& leaf) {
-  for (const DeviceStream& gpu : request.gpus) {
-    if (gpu.device->id().index() == leaf.device) {
-      return *gpu.device;
-    }
-  }
-  throw std::logic_error("a leaf is on a device that its request does not list");
-}
-
-Results::Results(const Request& request, const Layout& layout) : tensors_(request.leaves.size()) {
+Results::Results(const Request& request, const Layout& layout)
+    : given_(request.output_memory), tensors_(request.leaves.size()) {
   const auto& [device, stream] = request.target;
-  if (request.prefer_callers_pool && device->is_idle(stream)) {
-    callers_pool_ = stream;
+  if (!given_ && request.prefer_callers_pool && device->is_idle(stream)) {
+    fresh_ = FreshMemory(stream);
     allocate(request, layout);
     if (device->is_idle(stream)) {
       return;
     }
-    callers_pool_.reset();
+    fresh_ = FreshMemory();
     buffers_.clear();
     scattered_.clear();
   }
@@ -40,15 +32,16 @@ void Results::allocate(const Request& request, const Layout& layout) {
     for (const Buffer& buffer : layout.buffers()) {
       leaf = buffer.first_leaf;
       if (!buffer.packed || !request.options.independent) {
-        c10::Storage storage = allocate_for(request, request.leaves[leaf], buffer.bytes);
-        const bool shared_on_host = target.is_host() && buffer.first_leaf != buffer.last_leaf;
+        c10::Storage storage = memory().take(request, leaf, buffer.bytes);
+        const bool shared_on_host =
+            !given_ && target.is_host() && buffer.first_leaf != buffer.last_leaf;
         buffers_.push_back(shared_on_host ? LastingStorage::from(storage) : std::move(storage));
         continue;
       }
       buffers_.push_back(target.allocate(buffer.bytes, target.stream(Lane::kFree)));
       scattered_.resize(request.leaves.size());
       for (; leaf != kNoLeaf; leaf = layout.place(leaf).next_leaf) {
-        scattered_[leaf] = allocate_for(request, request.leaves[leaf], request.leaves[leaf].bytes);
+        scattered_[leaf] = memory().take(request, leaf, request.leaves[leaf].bytes);
       }
     }
   } catch (const std::exception&) {
@@ -56,16 +49,11 @@ void Results::allocate(const Request& request, const Layout& layout) {
   }
 }
 
-c10::Storage Results::allocate_for(const Request& request, const Leaf& leaf, int64_t bytes) const {
-  if (leaf.origin == Origin::kDevice && request.options.pinned_staging) {
-    return home_of(request, leaf).allocate_pinned_result(bytes);
+std::byte* Results::output(const Request& request, const Layout& layout, size_t leaf) const {
+  if (request.leaves[leaf].packed && scatters()) {
+    return bytes_of(scattered_[leaf]);
   }
-  if (request.pin_results_for != nullptr) {
-    return request.pin_results_for->allocate_pinned_result(bytes);
-  }
-  Device& target = *request.target.device;
-  const Lane lane = leaf.origin == Origin::kFilling ? Lane::kOrdered : Lane::kFree;
-  return target.allocate(bytes, callers_pool_.value_or(target.stream(lane)));
+  return buffer(layout.place(leaf).buffer) + layout.place(leaf).offset;
 }
 
 std::vector<c10::Storage> Results::take_carriers(const Layout& layout) {
@@ -91,13 +79,13 @@ void Results::make_tensors(const Request& request, const Layout& layout, size_t 
 }
 
 void Results::use_on(const DeviceStream& consumer) const {
-  if (consumer.device->is_host() || callers_pool_ == consumer.stream) {
+  if (consumer.device->is_host()) {
     return;
   }
   for (const auto* storages : {&buffers_, &scattered_}) {
     for (const c10::Storage& storage : *storages) {
       if (storage) {
-        consumer.device->use_on(storage, consumer.stream);
+        memory().use_on(storage, consumer);
       }
     }
   }

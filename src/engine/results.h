@@ -2,20 +2,13 @@
 
 #include <ATen/core/TensorBase.h>
 
-#include <optional>
+#include <memory>
 #include <vector>
 
 #include "engine/request.h"
 #include "plan/layout.h"
 
 namespace mtc {
-
-// Note [Which pool]
-// PyTorch's allocator keeps one pool for each stream. A block from the pool of the lane that fills
-// it can be written at once, but the consumer's stream must then be recorded on it, which costs an
-// event when it is freed; and once freed it serves our lane alone. A block from the caller's pool
-// has neither cost, but kernels that used it before may still be queued. So it is taken only where
-// those costs matter, and kept only if the caller's stream is idle after the allocation.
 
 // The memory that a transfer fills, and the tensors over it. Once Python has seen a tensor,
 // dropping it may take the GIL, so the engine's threads never destroy one of these.
@@ -25,10 +18,11 @@ class Results {
   Results(const Request& request, const Layout& layout);
 
   std::byte* buffer(size_t index) const { return bytes_of(buffers_[index]); }
+  // Where a leaf ends up.
+  std::byte* output(const Request& request, const Layout& layout, size_t leaf) const;
 
   // Whether packed leaves get allocations of their own, to be filled from their buffers.
   bool scatters() const { return !scattered_.empty(); }
-  std::byte* scattered(size_t leaf) const { return bytes_of(scattered_[leaf]); }
   // The buffers that only carry bytes to the GPU. They belong to the free lane's pool.
   std::vector<c10::Storage> take_carriers(const Layout& layout);
 
@@ -41,15 +35,13 @@ class Results {
 
  private:
   void allocate(const Request& request, const Layout& layout);
-  c10::Storage allocate_for(const Request& request, const Leaf& leaf, int64_t bytes) const;
+  const OutputMemory& memory() const { return given_ ? *given_ : fresh_; }
 
-  std::optional<c10::Stream> callers_pool_;
+  std::shared_ptr<const OutputMemory> given_;
+  FreshMemory fresh_;
   RecycledVector<c10::Storage> buffers_;
   RecycledVector<c10::Storage> scattered_;
   RecycledVector<at::TensorBase> tensors_;
 };
-
-// The GPU that holds a leaf of Origin::kDevice.
-Device& home_of(const Request& request, const Leaf& leaf);
 
 }  // namespace mtc

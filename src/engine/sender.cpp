@@ -18,7 +18,10 @@ void Sender::begin(const Producers& producers, Results& results, int threads) {
   for (uint32_t index = 0; index < buffers.size(); ++index) {
     buffers_.push_back(results.buffer(index));
   }
-  plan_scatter(results);
+  scatter_.plan(*request_, *layout_, results);
+  if (request_->device_work) {
+    request_->device_work->plan(*request_, *layout_, results);
+  }
   for (uint32_t index = 0; index < buffers.size(); ++index) {
     if (buffers[index].bytes == 0) {
       continue;
@@ -57,7 +60,7 @@ Sender::UsedLane& Sender::use(Device& device, Lane lane, const Producers& produc
 void Sender::download(uint32_t buffer, const Producers& producers) {
   const LeafList& leaves = request_->leaves;
   const uint32_t first = layout_->buffers()[buffer].first_leaf;
-  Device& gpu = home_of(*request_, leaves[first]);
+  Device& gpu = request_->home_of(leaves[first]);
   UsedLane& used = use(gpu, Lane::kOrdered, producers);
   reads_in_place_ = true;
   if (!request_->options.pinned_staging || leaves[first].bytes > kMaxPackedLeafBytes) {
@@ -94,33 +97,27 @@ bool Sender::upload_in_place(uint32_t buffer, const Producers& producers) {
   return true;
 }
 
-void Sender::plan_scatter(Results& results) {
-  if (!results.scatters()) {
+void Sender::work_on_device(const Producers& producers) {
+  if (!scatter_.empty()) {
+    scatter_.queue(use(*target_, Lane::kFree, producers).lane);
+  }
+  if (!request_->device_work) {
     return;
   }
-  scatters_.reserve(request_->leaves.size());
-  for (size_t index = 0; index < request_->leaves.size(); ++index) {
-    const Leaf& leaf = request_->leaves[index];
-    if (leaf.packed && leaf.bytes > 0) {
-      const Place& place = layout_->place(index);
-      scatters_.push_back({.from = buffers_[place.buffer] + place.offset,
-                           .into = results.scattered(index),
-                           .bytes = static_cast<uint32_t>(leaf.bytes),
-                           .zeros = 0});
-    }
+  // The free lane must not wait, so the work goes to the ordered one if that has a copy too.
+  DeviceStream lane = use(*target_, Lane::kFree, producers).lane;
+  if (lanes_.size() > 1) {
+    const EventPtr copied = target_->record(lane.stream);
+    lane = use(*target_, Lane::kOrdered, producers).lane;
+    target_->wait(lane.stream, *copied);
   }
-  carriers_ = results.take_carriers(*layout_);
-}
-
-void Sender::scatter() {
-  if (!scatters_.empty()) {
-    target_->copy_ranges(scatters_, target_->stream(Lane::kFree));
-  }
+  request_->device_work->queue(lane);
 }
 
 void Sender::finish() {
-  carriers_.clear();  // Only the free lane reuses them, and its work is in order.
-  const EventPtr last_sent = scatters_.empty() ? stager_.only_slice_sent() : nullptr;
+  scatter_.free_carriers();
+  const bool only_copies = scatter_.empty() && !request_->device_work;
+  const EventPtr last_sent = only_copies ? stager_.only_slice_sent() : nullptr;
   try {
     for (UsedLane& used : lanes_) {
       const auto& [device, stream] = used.lane;

@@ -8,6 +8,7 @@
 #include "engine/producers.h"
 #include "engine/request.h"
 #include "engine/results.h"
+#include "engine/scatter.h"
 #include "engine/stager.h"
 #include "plan/layout.h"
 
@@ -21,7 +22,8 @@ class Sender {
   // Starts the copies that need no staging, and gives the rest to the stager.
   void begin(const Producers& producers, Results& results, int threads);
   Stager& stager() { return stager_; }
-  void scatter();
+  // Follows the last slice. Queues the scatter, and then the request's own work.
+  void work_on_device(const Producers& producers);
   // Marks the end of all that was queued, also after a failure. If it throws, nothing is queued.
   void finish();
 
@@ -44,15 +46,13 @@ class Sender {
   UsedLane& use(Device& device, Lane lane, const Producers& producers);
   void download(uint32_t buffer, const Producers& producers);
   bool upload_in_place(uint32_t buffer, const Producers& producers);
-  void plan_scatter(Results& results);
 
   const Request* request_;
   const Layout* layout_;
   Device* target_;
   Stager stager_;
   std::vector<std::byte*> buffers_;
-  std::vector<c10::Storage> carriers_;
-  RecycledVector<Range> scatters_;
+  Scatter scatter_;
   c10::SmallVector<UsedLane, 2> lanes_;
   bool reads_in_place_ = false;
 };

@@ -118,6 +118,7 @@ void Stager::release(size_t slice) noexcept {
 
 // At most one copy for each buffer. See Note [Joined copies].
 void Stager::queue(std::span<const Span> spans, const std::byte* memory) const {
+  const bool may_join = !request_->output_memory || request_->output_memory->owns_padding();
   while (!spans.empty()) {
     const Span& first = spans.front();
     std::optional<int64_t> reach;
@@ -125,8 +126,8 @@ void Stager::queue(std::span<const Span> spans, const std::byte* memory) const {
       if (span.buffer == first.buffer) {
         return true;
       }
-      if (address(target_of(span)) - address(target_of(first)) !=
-          span.staged_at - first.staged_at) {
+      if (!may_join || address(target_of(span)) - address(target_of(first)) !=
+                           span.staged_at - first.staged_at) {
         return false;
       }
       reach = reach ? reach : target_->copy_reach(target_of(first));

@@ -148,7 +148,7 @@ void Transfer::run_alone() noexcept {
 }
 
 void Transfer::finish() noexcept {
-  attempt([&] { sender_.scatter(); });
+  attempt([&] { sender_.work_on_device(producers_); });
   try {
     sender_.finish();
   } catch (...) {

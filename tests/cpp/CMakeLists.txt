@@ -12,6 +12,7 @@ add_executable(mtc_tests
   fake_gpu.cpp
   flow_test.cpp
   plan_test.cpp
+  seams_test.cpp
   slot_file_test.cpp
   tensor_maker_test.cpp
   transfer_test.cpp)
