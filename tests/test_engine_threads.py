@@ -66,10 +66,12 @@ def test_staging_uses_all_cpus_when_openmp_has_bound_the_caller():
 
 
 @needs_two_cpus
-def test_staging_keeps_to_the_cpus_that_the_user_chose():
+@pytest.mark.parametrize("binding", ["false", "true"])
+def test_staging_keeps_to_the_cpus_that_the_user_chose(binding):
     chosen = {max(os.sched_getaffinity(0))}
     script = f"""
+        start_copy(np.ones(1), device).get()
         os.sched_setaffinity(0, {chosen}){ENGINE_CPUS}
-        eventually(lambda: engine_cpus() == [{chosen}])
+        eventually(lambda: engine_cpus() == [{chosen}] * _C.threads())
     """
-    run_script(script)
+    run_script(script, OMP_PROC_BIND=binding)

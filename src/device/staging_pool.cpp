@@ -28,7 +28,7 @@ void StagingPool::reserve(Device& device, size_t slices) {
   if (missing() == 0) {
     return;
   }
-  // Pinning is slow, and other transfers go on with the blocks that exist.
+  // Pinning is slow, and small transfers go on with the blocks that exist.
   const std::scoped_lock growing(growth_);
   const size_t count = missing();
   if (count == 0) {

@@ -1,20 +1,27 @@
 #include "engine/cpus.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <vector>
 
 namespace mtc {
 namespace {
 
-// The CPUs of each place that OpenMP binds threads to. Its runtime is torch's, and is not linked.
+// OpenMP's runtime is torch's, and is not linked.
+template <typename Function>
+Function* from_openmp(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+
+// The CPUs of each place that OpenMP binds threads to, if it binds them.
 std::vector<std::vector<int>> openmp_places() {
-  const auto count = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_num_places"));
-  const auto size = reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_get_place_num_procs"));
-  const auto list =
-      reinterpret_cast<void (*)(int, int*)>(dlsym(RTLD_DEFAULT, "omp_get_place_proc_ids"));
+  const auto binds = from_openmp<int()>("omp_get_proc_bind");
+  const auto count = from_openmp<int()>("omp_get_num_places");
+  const auto size = from_openmp<int(int)>("omp_get_place_num_procs");
+  const auto list = from_openmp<void(int, int*)>("omp_get_place_proc_ids");
   std::vector<std::vector<int>> places;
-  if (count == nullptr || size == nullptr || list == nullptr) {
+  if (binds == nullptr || count == nullptr || size == nullptr || list == nullptr || binds() == 0) {
     return places;
   }
   for (int place = 0; place < count(); ++place) {
@@ -31,19 +38,20 @@ Cpus Cpus::of(pid_t thread) {
   return cpus;
 }
 
+// OpenMP binds the main thread to its first place. Any other affinity is the user's own choice.
 Cpus Cpus::of_process() {
-  const Cpus own = of(0);
+  const Cpus main_thread = of(getpid());
   Cpus all;
-  bool bound_by_openmp = false;
-  for (const std::vector<int>& ids : openmp_places()) {
-    Cpus place;
-    for (const int id : ids) {
-      CPU_SET(id, &place.set_);
+  for (const std::vector<int>& place : openmp_places()) {
+    const bool first = all.count() == 0;
+    for (const int id : place) {
       CPU_SET(id, &all.set_);
     }
-    bound_by_openmp |= place == own;
+    if (first && all != main_thread) {
+      return main_thread;
+    }
   }
-  return bound_by_openmp ? all : own;
+  return all.count() == 0 ? main_thread : all;
 }
 
 }  // namespace mtc

@@ -12,8 +12,8 @@ class Cpus {
 
   // Those that a thread may run on. 0 stands for the caller.
   static Cpus of(pid_t thread);
-  // Those that the process was given. OMP_PROC_BIND narrows a thread to a few of them, and every
-  // thread that it starts inherits that.
+  // Those that the process was given. OMP_PROC_BIND narrows the main thread to a few of them, and
+  // every thread that it starts inherits that.
   static Cpus of_process();
 
   int count() const { return CPU_COUNT(&set_); }

@@ -6,6 +6,8 @@
 #include <system_error>
 #include <thread>
 
+#include "engine/cpus.h"
+
 namespace mtc {
 
 // A thread that waits on a graph runs the tasks of that graph's arena, and sleeps when there are
@@ -41,11 +43,12 @@ class Crew::Member {
 };
 
 // With every slot reserved, the arena asks for no worker.
-Crew::Crew(const Settings& settings) : arena_(settings.threads + 1, settings.threads + 1) {
+Crew::Crew(int threads) : arena_(threads + 1, threads + 1) {
+  const Cpus cpus = Cpus::of_process();
   arena_.execute([&] {
     try {
-      while (size() < settings.threads) {
-        members_.emplace_back(settings.cpus);
+      while (size() < threads) {
+        members_.emplace_back(cpus);
       }
     } catch (const std::system_error&) {
       if (members_.empty()) {

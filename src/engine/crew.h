@@ -4,8 +4,6 @@
 
 #include <list>
 
-#include "engine/settings.h"
-
 namespace mtc {
 
 // A oneTBB arena, and threads of our own that run its tasks. oneTBB's workers are kept out: they
@@ -14,7 +12,7 @@ namespace mtc {
 class Crew {
  public:
   // Makes do with the threads that can be started. Throws std::system_error if none can.
-  explicit Crew(const Settings& settings);
+  explicit Crew(int threads);
   // The arena's graphs must be gone.
   ~Crew();
   Crew(const Crew&) = delete;

@@ -12,7 +12,7 @@ std::shared_ptr<Flow> Engine::flow() {
   if (!flow_ && !stopped_) {
     started_threads_.store(true);
     try {
-      flow_ = std::make_shared<Flow>(settings_, pool_.most_to_fill());
+      flow_ = std::make_shared<Flow>(settings_.threads, pool_.most_to_fill());
     } catch (const std::system_error&) {
       return nullptr;
     }
@@ -46,7 +46,7 @@ bool Engine::launch(const std::shared_ptr<Transfer>& transfer, Deadline deadline
   if (graph) {
     graph->plan_here(transfer);
   } else {
-    transfer->run_alone();
+    transfer->run_alone(deadline);
   }
   return true;
 }
@@ -72,7 +72,9 @@ void Engine::help(Transfer& transfer, Phase phase, Deadline deadline) {
 }
 
 bool Engine::advance(const std::shared_ptr<Transfer>& transfer, Phase phase, Deadline deadline) {
-  if (!transfer->claimed() && !launch(transfer, deadline)) {
+  if (transfer->resume()) {
+    transfer->run_alone(deadline);
+  } else if (!transfer->claimed() && !launch(transfer, deadline)) {
     return false;
   }
   help(*transfer, std::min(phase, Phase::kSent), deadline);
@@ -81,8 +83,8 @@ bool Engine::advance(const std::shared_ptr<Transfer>& transfer, Phase phase, Dea
 
 void Engine::abandon(const std::shared_ptr<Transfer>& transfer) noexcept {
   transfer->cancel();
-  if (transfer->claim()) {
-    transfer->run_alone();
+  if (transfer->claim() || transfer->resume()) {
+    transfer->run_alone(kNever);
   }
   transfer->await(Phase::kDone, kNever);
   transfer->take_results();

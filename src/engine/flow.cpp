@@ -4,6 +4,7 @@
 #include <oneapi/tbb/flow_graph.h>
 #include <oneapi/tbb/version.h>
 
+#include <algorithm>
 #include <atomic>
 #include <stdexcept>
 #include <tuple>
@@ -18,22 +19,29 @@ namespace {
 namespace flow = tbb::flow;
 using TransferPtr = std::shared_ptr<Transfer>;
 
+// A transfer has this many slices in the graph at once, and each that is sent lets in another. So
+// transfers take turns, and a small one does not wait for all of a large one.
+constexpr size_t kSlicesAtOnce = 4;
+
 // A planned transfer, with the counts that tell a node when the last of a fan-out has arrived.
 struct Job {
   explicit Job(TransferPtr planned)
       : transfer(std::move(planned)),
         parts_left(transfer->slices()),
         groups_left(transfer->groups()),
-        branches_left(transfer->slices() + 1) {
+        branches_left(chains() + 1) {
     for (size_t slice = 0; slice < parts_left.size(); ++slice) {
       parts_left[slice] = transfer->parts(slice);
     }
   }
 
+  // A chain is a first slice, and those that are let in after it.
+  size_t chains() const { return std::min(transfer->slices(), kSlicesAtOnce); }
+
   TransferPtr transfer;
   std::vector<std::atomic<size_t>> parts_left;
   std::atomic<size_t> groups_left;
-  // One for each slice, and one for the tensors.
+  // One for each chain, and one for the tensors.
   std::atomic<size_t> branches_left;
 };
 
@@ -71,13 +79,16 @@ class Nodes {
     using flow::output_port;
     make_edge(gate_, plan_);
     make_edge(output_port<0>(plan_), split_);
-    make_edge(output_port<0>(split_), queue_);
+    make_edge(output_port<0>(split_), route_);
+    make_edge(output_port<0>(route_), queue_);
     make_edge(queue_, limiter_);
     make_edge(limiter_, take_block_);
     make_edge(output_port<0>(take_block_), stage_);
+    make_edge(output_port<1>(route_), stage_);
     make_edge(output_port<0>(stage_), send_);
     make_edge(output_port<0>(send_), limiter_.decrementer());
-    make_edge(output_port<1>(send_), join_);
+    make_edge(output_port<1>(send_), route_);
+    make_edge(output_port<2>(send_), join_);
     make_edge(output_port<1>(split_), make_tensors_);
     make_edge(output_port<0>(make_tensors_), join_);
     make_edge(output_port<0>(join_), finish_);
@@ -103,6 +114,18 @@ class Nodes {
   bool help() { return fill_oldest(send_); }
 
  private:
+  // Finds the slice's memory, and asks for each of its parts to be filled.
+  template <typename Receiver>
+  void open(const Slice& slice, Receiver& stage) {
+    Transfer& transfer = *slice.job->transfer;
+    transfer.find_memory(slice.index);
+    const size_t parts = transfer.parts(slice.index);
+    for (size_t part = 0; part < parts; ++part) {
+      parts_.push({.slice = slice, .index = part});
+      stage.try_put({});
+    }
+  }
+
   // Returns false if no part was waiting.
   template <typename Receiver>
   bool fill_oldest(Receiver& filled_slices) {
@@ -158,28 +181,32 @@ class Nodes {
         for (size_t group = 0; group < transfer->groups(); ++group) {
           std::get<1>(ports).try_put({.job = job, .index = group});
         }
-        for (size_t slice = 0; slice < transfer->slices(); ++slice) {
+        for (size_t slice = 0; slice < job->chains(); ++slice) {
           std::get<0>(ports).try_put({.job = job, .index = slice});
         }
       },
       kUrgent};
+
+  // A slice that needs no block from the pool waits for none.
+  Node<Slice, Slice, flow::continue_msg> route_{graph_, flow::unlimited,
+                                                [this](const Slice& slice, auto& ports) noexcept {
+                                                  if (slice.job->transfer->uses_pool()) {
+                                                    std::get<0>(ports).try_put(slice);
+                                                  } else {
+                                                    open(slice, std::get<1>(ports));
+                                                  }
+                                                },
+                                                kUrgent};
 
   flow::queue_node<Slice> queue_{graph_};
   flow::limiter_node<Slice> limiter_;
 
   // While every other block is on the bus, this waits for the oldest copy. Nothing else has to
   // watch for copies to end, and only one thread is ever held up.
-  Node<Slice, flow::continue_msg> take_block_{graph_, flow::serial,
-                                              [this](const Slice& slice, auto& ports) noexcept {
-                                                Transfer& transfer = *slice.job->transfer;
-                                                transfer.find_memory(slice.index);
-                                                const size_t parts = transfer.parts(slice.index);
-                                                for (size_t part = 0; part < parts; ++part) {
-                                                  parts_.push({.slice = slice, .index = part});
-                                                  std::get<0>(ports).try_put({});
-                                                }
-                                              },
-                                              kUrgent};
+  Node<Slice, flow::continue_msg> take_block_{
+      graph_, flow::serial,
+      [this](const Slice& slice, auto& ports) noexcept { open(slice, std::get<0>(ports)); },
+      kUrgent};
 
   // Each message has one part filled, but does not say which. oneTBB runs tasks in no set order,
   // and the bus waits for the oldest slice. A waiting caller takes parts from here too.
@@ -188,13 +215,23 @@ class Nodes {
       graph_, flow::unlimited,
       [this](flow::continue_msg, auto& ports) noexcept { fill_oldest(std::get<0>(ports)); }};
 
-  Node<Slice, flow::continue_msg, JobPtr> send_{graph_, flow::serial,
-                                                [](const Slice& slice, auto& ports) noexcept {
-                                                  slice.job->transfer->send(slice.index);
-                                                  std::get<0>(ports).try_put({});
-                                                  std::get<1>(ports).try_put(slice.job);
-                                                },
-                                                kUrgent};
+  // Not serial, because a copy from pageable memory holds its thread until it ends.
+  Node<Slice, flow::continue_msg, Slice, JobPtr> send_{
+      graph_, flow::unlimited,
+      [](const Slice& slice, auto& ports) noexcept {
+        Transfer& transfer = *slice.job->transfer;
+        transfer.send(slice.index);
+        if (transfer.uses_pool()) {
+          std::get<0>(ports).try_put({});
+        }
+        const size_t next = slice.index + kSlicesAtOnce;
+        if (next < transfer.slices() && !transfer.failed()) {
+          std::get<1>(ports).try_put({.job = slice.job, .index = next});
+        } else {
+          std::get<2>(ports).try_put(slice.job);
+        }
+      },
+      kUrgent};
 
   Node<Group, JobPtr> make_tensors_{graph_, flow::unlimited,
                                     [](const Group& group, auto& ports) noexcept {
@@ -206,7 +243,7 @@ class Nodes {
                                     },
                                     kTensors};
 
-  // A join_node pairs one message from each port, and the number of slices varies.
+  // A join_node pairs one message from each port, and the number of chains varies.
   Node<JobPtr, TransferPtr> join_{graph_, flow::unlimited,
                                   [](const JobPtr& job, auto& ports) noexcept {
                                     if (--job->branches_left == 0) {
@@ -229,7 +266,7 @@ class Nodes {
 
 class Flow::Graph {
  public:
-  Graph(const Settings& settings, size_t most_to_fill) : crew_(settings) {
+  Graph(int threads, size_t most_to_fill) : crew_(threads) {
     crew_.arena().execute([&] { nodes_ = std::make_unique<Nodes>(crew_.size(), most_to_fill); });
   }
 
@@ -240,8 +277,8 @@ class Flow::Graph {
   std::unique_ptr<Nodes> nodes_;
 };
 
-Flow::Flow(const Settings& settings, size_t most_to_fill)
-    : graph_(std::make_unique<Graph>(settings, most_to_fill)) {}
+Flow::Flow(int threads, size_t most_to_fill)
+    : graph_(std::make_unique<Graph>(threads, most_to_fill)) {}
 
 Flow::~Flow() = default;
 

@@ -4,24 +4,21 @@
 #include <memory>
 #include <string>
 
-#include "engine/settings.h"
 #include "engine/transfer.h"
 
 namespace mtc {
 
 // The oneTBB flow graph that runs large transfers. All of them share its nodes.
 //
-//   gate -> plan -> split -> queue -> limiter -> take block -> stage -> send -> join -> finish
-//                     |                  ^                                |      ^
-//                     |                  '--------------------------------'      |
-//                     '-> make tensors ------------------------------------------'
+//   gate -> plan -> split -> route -> limiter -> take block -> stage -> send -> join -> finish
+//                     '-----> make tensors -------------------------------------^
 //
-// No node throws, waits for the caller's streams, or takes the GIL. One exception would cancel the
-// whole graph, so errors travel in the transfer.
+// `send` frees a place in the limiter, and hands `route` the transfer's next slice. No node throws
+// or takes the GIL. One exception would cancel the whole graph, so errors travel in the transfer.
 class Flow {
  public:
   // `most_to_fill` is the limiter's threshold. Throws std::system_error if no thread can start.
-  Flow(const Settings& settings, size_t most_to_fill);
+  Flow(int threads, size_t most_to_fill);
   // Waits until every transfer is sent.
   ~Flow();
   Flow(const Flow&) = delete;

@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 
+#include "engine/cpus.h"
 #include "plan/limits.h"
 
 namespace mtc {
@@ -52,7 +53,7 @@ int setting(const char* name, int fallback, int most) {
 int within_quota(const Cpus& cpus) {
   const pid_t main_thread = getpid();
   const Cpus before = Cpus::of(main_thread);
-  if (before.count() >= cpus.count()) {
+  if (before == cpus) {
     return tbb::info::default_concurrency();
   }
   cpus.bind(main_thread);
@@ -61,7 +62,8 @@ int within_quota(const Cpus& cpus) {
   return usable;
 }
 
-int share_of(const Cpus& cpus) {
+int share_of_cpus() {
+  const Cpus cpus = Cpus::of_process();
   const int usable = within_quota(cpus);
   const int ranks = positive_number(variable("LOCAL_WORLD_SIZE")).value_or(1);
   // A rank that is bound to fewer CPUs than its launcher has been given its share already.
@@ -75,10 +77,8 @@ int share_of(const Cpus& cpus) {
 }  // namespace
 
 Settings settings_from_environment() {
-  const Cpus cpus = Cpus::of_process();
-  return {.threads = setting("MTC_LOADER_THREADS", share_of(cpus), 256),
-          .staging_cap_bytes = setting("MTC_LOADER_STAGING_MIB", kDefaultStagingMiB, 65536) * kMiB,
-          .cpus = cpus};
+  return {.threads = setting("MTC_LOADER_THREADS", share_of_cpus(), 256),
+          .staging_cap_bytes = setting("MTC_LOADER_STAGING_MIB", kDefaultStagingMiB, 65536) * kMiB};
 }
 
 }  // namespace mtc

@@ -44,7 +44,8 @@ Stager::Stager(const Request& request, const Layout& layout, StagingPool& pool, 
 
 void Stager::plan(std::span<std::byte* const> buffers, int threads) {
   buffers_ = buffers;
-  stores_ = stores_for(std::min<size_t>(threads, slices_.all_parts()));
+  const size_t open_parts = pool_->most_to_fill() * pool_->block_bytes() / kPartBytes;
+  stores_ = stores_for(std::min({static_cast<size_t>(threads), slices_.all_parts(), open_parts}));
   loads_ = RecycledVector<Load>(slices_.size());
 }
 
@@ -52,19 +53,15 @@ Stores Stager::stores_for(size_t threads) const {
   if (target_->is_host()) {
     return cheap_ ? Stores::kCached : Stores::kStreaming;
   }
-  const bool demote =
-      request_->options.pinned_staging && threads >= kThreadsToDemote && can_demote();
+  const bool demote = uses_pool() && threads >= kThreadsToDemote && can_demote();
   return demote ? Stores::kDemoted : Stores::kStreaming;
 }
 
 void Stager::find_memory(size_t slice) {
-  if (target_->is_host()) {
-    return;
-  }
-  if (request_->options.pinned_staging) {
+  if (uses_pool()) {
     pool_->reserve(*target_, slices_.size());
     loads_[slice].block.emplace(*pool_);
-  } else {
+  } else if (!target_->is_host()) {
     loads_[slice].pageable.resize(staged_end(slices_[slice].back()));
   }
 }

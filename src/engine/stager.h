@@ -29,6 +29,7 @@ class Stager {
   // Follows the last add(). `buffers` has the address of each of the layout's buffers.
   void plan(std::span<std::byte* const> buffers, int threads);
 
+  bool uses_pool() const { return !target_->is_host() && request_->options.pinned_staging; }
   size_t slices() const { return loads_.size(); }
   size_t parts(size_t slice) const { return slices_.parts(slice); }
 

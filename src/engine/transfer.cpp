@@ -112,8 +112,9 @@ void Transfer::stage(size_t slice, size_t part) noexcept {
 }
 
 void Transfer::send(size_t slice) noexcept {
+  std::unique_ptr<Device::Visit> visit;
   attempt([&] {
-    const auto visit = request_.target.device->visit();
+    visit = request_.target.device->visit();
     sender_.stager().send(slice);
   });
   sender_.stager().release(slice);
@@ -129,17 +130,24 @@ void Transfer::make_tensors(size_t group) noexcept {
 }
 
 // The bus works on each part while the next is staged, and on the last while the tensors are made.
-void Transfer::run_alone() noexcept {
+void Transfer::run_alone(Deadline deadline) noexcept {
   std::unique_ptr<Device::Visit> visit;
   attempt([&] { visit = request_.target.device->visit(); });
-  plan(1);
-  for (size_t slice = 0; slice < slices(); ++slice) {
+  if (slices_run_alone_ == 0) {
+    plan(1);
+  }
+  while (slices_run_alone_ < slices()) {
+    const size_t slice = slices_run_alone_++;
     find_memory(slice);
     for (size_t part = 0; part < parts(slice); ++part) {
       stage(slice, part);
       attempt([&] { sender_.stager().send_through(slice, part); });
     }
     send(slice);
+    if (slices_run_alone_ < slices() && Clock::now() >= deadline) {
+      paused_.store(true);
+      return;
+    }
   }
   for (size_t group = 0; group < groups(); ++group) {
     make_tensors(group);

@@ -40,15 +40,19 @@ class Transfer {
   bool claimed() const { return claimed_.load(); }
   // Skips the work that has not begun.
   void cancel() noexcept;
+  bool failed() const { return failed_.load(); }
 
   // The first stage. It allocates, and starts the copies that need no staging.
   void plan(int threads) noexcept;
   size_t slices() const { return slices_; }
+  // Whether each slice takes a block from the staging pool.
+  bool uses_pool() { return sender_.stager().uses_pool(); }
   size_t parts(size_t slice) { return sender_.stager().parts(slice); }
   // The output tensors are made in groups. There is at least one, which may be empty.
   size_t groups() const;
 
-  // For each slice, in this order. Threads may stage different parts at once.
+  // For each slice, in this order. Threads may stage different parts at once. After a failure, a
+  // slice that has not begun may be left out.
   void find_memory(size_t slice) noexcept;
   void stage(size_t slice, size_t part) noexcept;
   void send(size_t slice) noexcept;
@@ -61,8 +65,10 @@ class Transfer {
   // Follows all of the above.
   void finish() noexcept;
 
-  // Runs every stage on the calling thread.
-  void run_alone() noexcept;
+  // Runs every stage on the calling thread. Past the deadline, it pauses between two slices.
+  void run_alone(Deadline deadline) noexcept;
+  // True for one caller after each pause, who must call run_alone() again.
+  bool resume() { return paused_.exchange(false); }
 
   bool reached(Phase phase) noexcept;
   // Waits for other threads or the GPU, and does no work. Returns false at the deadline.
@@ -92,9 +98,11 @@ class Transfer {
   Sender sender_;
 
   size_t slices_ = 0;
+  size_t slices_run_alone_ = 0;
   Deadline planned_at_;
   Deadline sent_at_;
   std::atomic<bool> claimed_ = false;
+  std::atomic<bool> paused_ = false;
   std::atomic<bool> failed_ = false;
   std::atomic<Phase> phase_ = Phase::kNew;
 

@@ -45,6 +45,13 @@ c10::DataPtr poisoned(int64_t bytes, std::function<void(Allocation*)> free) {
   return {allocation->bytes.data(), allocation, deleter, c10::kCPU};
 }
 
+FakeGpu::Stall new_stall() {
+  return {new std::promise<void>, [](std::promise<void>* release) {
+            release->set_value();
+            delete release;
+          }};
+}
+
 }  // namespace
 
 FakeStream::FakeStream() : thread_([this] { run(); }) {}
@@ -89,11 +96,15 @@ void FakeStream::run() {
 }
 
 FakeGpu::Stall FakeGpu::stall(c10::Stream stream) {
-  Stall stall(new std::promise<void>, [](std::promise<void>* release) {
-    release->set_value();
-    delete release;
-  });
+  Stall stall = new_stall();
   enqueue(stream, [released = stall->get_future().share()] { released.wait(); });
+  return stall;
+}
+
+FakeGpu::Stall FakeGpu::stall_at_copy(int64_t n) {
+  Stall stall = new_stall();
+  copy_released_ = stall->get_future().share();
+  held_copy_ = n;
   return stall;
 }
 
@@ -187,7 +198,9 @@ void FakeGpu::copy(std::byte* into, const std::byte* from, int64_t bytes, c10::S
   if (!blocks_.empty() && bytes > copy_reach(into)) {
     throw std::invalid_argument("the copy leaves its block");
   }
-  ++copies_;
+  if (copies_++ == held_copy_) {
+    enqueue(stream, [released = copy_released_] { released.wait(); });
+  }
   enqueue(stream, [=] { std::memcpy(into, from, bytes); });
 }
 

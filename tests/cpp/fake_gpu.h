@@ -49,6 +49,8 @@ class FakeGpu final : public Device {
   FakeGpu& operator=(const FakeGpu&) = delete;
 
   Stall stall(c10::Stream stream);
+  // Holds the stream of the n-th copy, counting from 0, just before it.
+  Stall stall_at_copy(int64_t n);
   void enqueue(c10::Stream stream, std::function<void()> work);
   void drain_all();
 
@@ -93,6 +95,8 @@ class FakeGpu final : public Device {
   std::atomic<int64_t> calls_until_failure_ = std::numeric_limits<int64_t>::max();
   std::atomic<int64_t> live_allocations_ = 0;
   std::atomic<int64_t> copies_ = 0;
+  std::atomic<int64_t> held_copy_ = -1;
+  std::shared_future<void> copy_released_;
   std::vector<std::byte> blocks_;
   int64_t block_bytes_ = 0;
   int64_t blocks_used_ = 0;

@@ -55,6 +55,58 @@ TEST_F(FlowTest, CancellingOneOfTheQueuedTransfersSparesTheOthers) {
   EXPECT_EQ(gpu.live_allocations(), 0);
 }
 
+TEST_F(FlowTest, ASmallTransferPassesALargeOneAndACancelledOneLeavesAtOnce) {
+  Batch large;
+  large.add(32 * kMiB);
+  Batch small;
+  small.add(2 * kMiB);
+  FakeGpu::Stall stall = gpu.stall(gpu.stream(Lane::kFree));
+  const auto first = engine.start(large.request(gpu, gpu), true);
+  first->await(Phase::kMade, kNever);
+  const auto dropped = engine.start(large.request(gpu, gpu), true);
+  const auto passing = engine.start(small.request(gpu, gpu), true);
+  dropped->cancel();
+  passing->await(Phase::kMade, kNever);
+  EXPECT_FALSE(passing->await(Phase::kSent, shortly()));
+  FakeGpu::Stall later = gpu.stall_at_copy(28);
+  stall.reset();
+  EXPECT_TRUE(passing->await(Phase::kSent, kNever));
+  EXPECT_TRUE(dropped->await(Phase::kSent, kNever));
+  EXPECT_FALSE(first->reached(Phase::kSent));
+  later.reset();
+  Engine::abandon(dropped);
+  expect_arrives(small, passing);
+  expect_arrives(large, first);
+}
+
+TEST_F(FlowTest, ACopyToTheHostDoesNotWaitForTheBus) {
+  Batch batch;
+  batch.add(5 * kMiB);
+  FakeGpu::Stall stall = gpu.stall(gpu.stream(Lane::kFree));
+  const auto upload = engine.start(batch.request(gpu, gpu), true);
+  EXPECT_FALSE(upload->await(Phase::kSent, shortly()));
+  expect_arrives(batch, engine.start(batch.request(cpu_device(), gpu), true));
+  stall.reset();
+  expect_arrives(batch, upload);
+}
+
+TEST_F(FlowTest, WithNoThreadsACallerStopsAtItsDeadlineAndGoesOnOrAbandons) {
+  engine.stop_threads();
+  Batch batch;
+  batch.add(3 * kMiB);
+  for (const bool goes_on : {true, false}) {
+    const auto transfer = engine.start(batch.request(gpu, gpu), false);
+    EXPECT_FALSE(engine.advance(transfer, Phase::kSent, Clock::now()));
+    EXPECT_FALSE(engine.advance(transfer, Phase::kSent, Clock::now()));
+    if (goes_on) {
+      expect_arrives(batch, transfer);
+    } else {
+      Engine::abandon(transfer);
+    }
+    EXPECT_EQ(gpu.live_allocations(), 0);
+  }
+}
+
 TEST_F(FlowTest, ATransferOutlivesTheThreadThatStartedItAndTheEngine) {
   Batch batch;
   batch.add(3 * kMiB);
