@@ -1,5 +1,6 @@
 """What becomes of the source, its workers and the batches in flight when a loop ends early."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -382,3 +383,54 @@ def test_an_iter_method_that_names_nothing_may_still_rewind():
     assert take(prefetcher, 2) == [1, 2]
     with pytest.warns(UserWarning, match="continues"):
         assert take(prefetcher, 2) == [1, 2]
+
+
+class Rewinds(Stream):
+    def __iter__(self):
+        self.position = 0
+        return self
+
+
+def test_a_loop_is_whole_when_only_an_undelivered_error_held_the_last_iterator():
+    class FailsOnce(Rewinds):
+        def __next__(self):
+            if self.position == 1 and self.loops == 0:
+                self.loops = 1
+                raise KeyError
+            return super().__next__()
+
+    def peek():
+        batches = iter(prefetcher)  # The error's traceback leads to this frame.
+        next(batches)
+
+    prefetcher = Prefetcher(FailsOnce(), "cpu", background=False, continues=False)
+    peek()
+    assert numbers(itertools.islice(prefetcher, 3)) == numbers(itertools.islice(Rewinds(), 3))
+
+
+@both_modes
+def test_a_loop_is_whole_when_another_thread_collects_the_last_iterator(background):
+    class Pauses:
+        """The collector has forgotten the iterator by now, and has yet to finalize it."""
+
+        def __del__(self):
+            collecting.set()
+            begun.wait()
+
+    collecting, begun = threading.Event(), threading.Event()
+    prefetcher = Prefetcher(Rewinds(), "cpu", background=background, continues=False)
+    gc.disable()
+    try:
+        garbage = [Pauses(), iter(prefetcher)]
+        garbage.append(garbage)
+        next(garbage[1])
+        del garbage
+        collector = threading.Thread(target=gc.collect)
+        collector.start()
+        collecting.wait()
+        batches = iter(prefetcher)
+    finally:
+        begun.set()
+        gc.enable()
+    collector.join()
+    assert numbers(itertools.islice(batches, 3)) == numbers(itertools.islice(Rewinds(), 3))

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,11 @@ def outcome_of(batches):
         return type(error)
 
 
+def in_destructor(frame):
+    """Python drops an error there, and pytest's report of that would keep `batches` alive."""
+    return any(each.f_code.co_name == "__del__" for each, _ in traceback.walk_stack(frame))
+
+
 def interrupted_outcome_of(batches, step):
     """Raises Ctrl-C at one of the places where Python can: as a call of ours begins or ends."""
 
@@ -119,7 +125,7 @@ def interrupted_outcome_of(batches, step):
         nonlocal step
         if event in ("call", "c_return") and frame.f_code.co_filename.startswith(PACKAGE):
             step -= 1
-            if step < 0 and frame.f_code.co_name not in OUT_OF_REACH:
+            if step < 0 and frame.f_code.co_name not in OUT_OF_REACH and not in_destructor(frame):
                 raise KeyboardInterrupt
 
     try:
@@ -131,10 +137,8 @@ def interrupted_outcome_of(batches, step):
         sys.setprofile(None)
 
 
-# Python drops an error in a destructor. The others run inside a DataLoader's own next(), which
-# loses the batch to an interrupt with or without us.
+# These run inside a DataLoader's own next(), which loses the batch to an interrupt without us too.
 OUT_OF_REACH = (
-    "__del__",
     "get",
     "_get_within",
     "_receive",

@@ -51,7 +51,9 @@ class Batches(_C.Outlet):
         return True
 
     def __del__(self) -> None:
-        self.pipeline.release(self.read_ahead)
+        # The garbage collector may come to this after the pass has been given a new iterator.
+        if self.read_ahead.outlet() in (None, self):
+            self.pipeline.release(self.read_ahead)
 
 
 class _WatchedBatches(Batches):
@@ -92,6 +94,8 @@ class Pipeline:
 
     def begin(self) -> Iterator[Any]:
         source = self.source
+        # An old iterator that died in here would close a pass that is about to serve again.
+        _held = [each.outlet() for each in self._passes]
         self._pause_all()
         self._passes = [each for each in self._passes if not each.feed.mailbox.inherited]
         latest = self._passes[-1] if self._passes and not self._passes[-1].is_over else None
