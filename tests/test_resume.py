@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from support import numbers
+from support import eventually, numbers
 from torch.utils.data import DataLoader
 
 from mtc_loader import Prefetcher
@@ -217,3 +217,26 @@ def test_a_move_through_one_prefetcher_reaches_another():
     next(batches)
     second.load_state_dict(4)
     assert numbers(batches) == [5, 6]
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_a_break_after_a_load_in_the_middle_of_a_loop_loses_nothing(background):
+    class Endless:
+        position = 0
+
+        def __iter__(self):
+            while True:
+                self.position += 1
+                yield torch.tensor(self.position)
+
+        def load_state_dict(self, state):
+            self.position = state
+
+    prefetcher = Prefetcher(Endless(), "cpu", background=background, continues=True)
+    batches = iter(prefetcher)
+    prefetcher.load_state_dict(10)
+    assert numbers(itertools.islice(batches, 2)) == [11, 12]
+    assert "moved in the middle" in str(prefetcher.stats())
+    batches = iter(prefetcher)
+    assert numbers(itertools.islice(batches, 2)) == [13, 14]
+    eventually(lambda: batches.read_ahead.feed.mailbox.size == 2)

@@ -1,6 +1,7 @@
 """Drives a prefetcher and its plain source side by side, and compares all that they show."""
 
 import copy
+import gc
 import sys
 import traceback
 from pathlib import Path
@@ -225,3 +226,14 @@ def test_a_prefetcher_does_what_its_source_does(device, source):
         max_examples=SOURCES[source][2], stateful_step_count=25, phases=[Phase.generate]
     )
     run_state_machine_as_test(lambda: SideBySide(source, device), settings=runs)
+    gc.collect()  # Freeing workers can take seconds, which must not fall on a later test's reader.
+
+
+def test_no_interrupt_keeps_a_samplers_last_draw_from_being_taken_back():
+    for step in range(120):
+        machine = SideBySide("loader", "cpu")
+        machine.wrap(faults=set(), depth=4, background=False)
+        for interrupt in (step, None):
+            machine.begin()
+            machine.take(count=1, interrupt=interrupt)
+        machine.teardown()

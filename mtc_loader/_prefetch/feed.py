@@ -99,6 +99,9 @@ class Feed:
                 self._find_gate()
             elif not entry.read:
                 self._read(entry)
+            for draws in self.draws:
+                if entry.read:
+                    draws.after_draw(self.mailbox.posted + 1, self.mailbox.delivered)
             if self.source.is_tracked and entry.read and not entry.ended:
                 began = perf_counter()
                 self.history.record(self.mailbox.posted + 1)
@@ -160,8 +163,6 @@ class Feed:
             return
         finally:
             current.waiter = outer
-        for draws in self.draws:
-            draws.after_draw(self.mailbox.posted + 1, self.mailbox.delivered)
 
     def _find_gate(self) -> None:
         source = self.source

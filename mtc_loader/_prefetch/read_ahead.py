@@ -52,6 +52,10 @@ _ENDED_EARLY = (
     "This loop's iterator had been read to its end before the source was moved, so the loop ends "
     "here. Begin a new loop, or pass continues=True if iter(source) keeps the source's position."
 )
+_MOVED = (
+    "A loop was read on demand, because its source was moved in the middle of it, and the next "
+    "loop would have lost what was read ahead. Move the source before you call iter()."
+)
 
 # Unlike a WeakSet, this can be copied while another thread adds to it.
 _ALL: "set[weakref.ref[ReadAhead]]" = set()
@@ -110,7 +114,7 @@ class ReadAhead:
         if self.state is not State.READING and not self.is_over:
             # These steps come before the transition, so that they are repeated after an interrupt.
             if self.state is State.NEW:
-                mailbox.set_limit(0 if feed.on_demand else self._count_limit())
+                mailbox.set_limit(self._limit())
                 feed.history.record(mailbox.delivered)
             for draws in feed.draws:
                 draws.redo()
@@ -183,6 +187,13 @@ class ReadAhead:
         self.state = state
         return True
 
+    def _limit(self) -> float:
+        source = self.feed.source
+        if source.continues and not self.can_go_on:
+            source.plain_routes[_MOVED] = None
+            return 0
+        return 0 if self.feed.on_demand else self._count_limit()
+
     def _renew(self, thread_state: ThreadState | None) -> None:
         self._on(Event.RENEW)
         if isinstance(self._reader, ThreadReader) and thread_state is not None:
@@ -200,7 +211,7 @@ class ReadAhead:
         elif self.state is State.READING:
             feed.forget()
             feed.attach(feed.source.start())
-            feed.mailbox.set_limit(0 if feed.on_demand else self._count_limit())
+            feed.mailbox.set_limit(self._limit())
         self._restarts_at = None
 
     def _stop(self) -> None:
