@@ -79,9 +79,15 @@ std::exception_ptr Transfer::error() const {
 }
 
 bool Transfer::gate_open() noexcept {
-  bool waiting = false;
-  attempt([&] { waiting = producers_.gates_host() && !producers_.finished(); });
-  return !waiting;
+  if (!producers_.gates_host()) {
+    return true;
+  }
+  // The caller and the graph both ask. A query of one must not fail after the other has gone on.
+  const std::scoped_lock lock(gate_mutex_);
+  if (!gate_passed_) {
+    attempt([&] { gate_passed_ = producers_.finished(); });
+  }
+  return gate_passed_ || failed();
 }
 
 void Transfer::plan(int threads) noexcept {

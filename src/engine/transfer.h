@@ -106,6 +106,9 @@ class Transfer {
   std::atomic<bool> failed_ = false;
   std::atomic<Phase> phase_ = Phase::kNew;
 
+  std::mutex gate_mutex_;
+  bool gate_passed_ = false;
+
   mutable std::mutex mutex_;
   std::condition_variable phase_changed_;
   std::exception_ptr error_;

@@ -107,6 +107,21 @@ TEST_F(FlowTest, WithNoThreadsACallerStopsAtItsDeadlineAndGoesOnOrAbandons) {
   }
 }
 
+TEST_F(FlowTest, AGateThatHasOpenedAsksTheGpuNoMore) {
+  Batch batch;
+  batch.add(1000, 1, Origin::kDevice);
+  FakeGpu::Stall stall = gpu.stall(gpu.current_stream());
+  const auto transfer =
+      engine.start(batch.request(cpu_device(), gpu, {.pinned_staging = false}), false);
+  EXPECT_FALSE(transfer->gate_open());
+  stall.reset();
+  engine.advance(transfer, Phase::kDone);
+  gpu.fail_call(0);
+  EXPECT_TRUE(transfer->gate_open());
+  EXPECT_FALSE(gpu.has_failed());
+  expect_arrives(batch, transfer);
+}
+
 TEST_F(FlowTest, ATransferOutlivesTheThreadThatStartedItAndTheEngine) {
   Batch batch;
   batch.add(3 * kMiB);
