@@ -74,6 +74,7 @@ add_library(mtc_core OBJECT
   src/engine/results.cpp
   src/engine/scatter.cpp
   src/engine/sender.cpp
+  src/engine/set_aside.cpp
   src/engine/settings.cpp
   src/engine/stager.cpp
   src/engine/tensor_maker.cpp

@@ -112,7 +112,7 @@ class TorchThreadState:
 
 def set_hooks(
     classify: Callable[[type, bool], Treatment | Callable[[Any], Any]],
-    move: Callable[[Any, torch.device, bool, bool], Any],
+    move: Callable[[Any, torch.device, bool, bool, bool], Any],
     use_on_current_stream: Callable[[Any], None],
     blame: Callable[[list[Any], BaseException], BaseException],
     /,

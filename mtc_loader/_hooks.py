@@ -21,7 +21,9 @@ _SPARSE_PARTS = {
 }
 
 
-def move(leaf: Any, device: torch.device, always_copy: bool, contiguous: bool) -> Any:
+def move(leaf: Any, device: torch.device, always_copy: bool, contiguous: bool, queue: bool) -> Any:
+    if queue:  # A download, whose values the host must not read yet.
+        return (leaf.contiguous() if contiguous else leaf).to(device, non_blocking=True)
     if isinstance(leaf, np.ndarray):
         leaf = torch.from_numpy(np.array(leaf, dtype=leaf.dtype.newbyteorder("=")))
     if not isinstance(leaf, torch.Tensor):

@@ -3,9 +3,27 @@
 #include <algorithm>
 #include <system_error>
 
-namespace mtc {
+#include "plan/limits.h"
 
-Engine::Engine(Settings settings) : settings_(settings), pool_(settings.staging_cap_bytes) {}
+namespace mtc {
+namespace {
+
+void cancel_and_send(Transfer& transfer) noexcept {
+  transfer.cancel();
+  if (transfer.claim() || transfer.resume()) {
+    transfer.run_alone(kNever);
+  }
+  transfer.await(Phase::kSent, kNever);
+}
+
+}  // namespace
+
+Engine::Engine(Settings settings)
+    : settings_(settings),
+      pool_(settings.staging_cap_bytes),
+      dropped_(std::make_unique<Gate>(
+          [](Transfer& transfer) { return transfer.reached(Phase::kDone); },
+          [](const std::shared_ptr<Transfer>& transfer) { transfer->take_results(); })) {}
 
 std::shared_ptr<Flow> Engine::flow() {
   const std::scoped_lock lock(mutex_);
@@ -20,12 +38,30 @@ std::shared_ptr<Flow> Engine::flow() {
   return flow_;
 }
 
+std::shared_ptr<Transfer> Engine::new_download(Request request) {
+  const std::scoped_lock lock(aside_mutex_);
+  int64_t room = kMaxBytesSetAside;
+  std::erase_if(set_aside_, [&](const std::weak_ptr<Transfer>& earlier) {
+    const std::shared_ptr<Transfer> holder = earlier.lock();
+    const bool over = !holder || holder->reached(Phase::kDone);
+    room -= over ? 0 : holder->bytes_aside();
+    return over;
+  });
+  auto transfer = std::make_shared<Transfer>(std::move(request), pool_, room);
+  if (transfer->bytes_aside() > 0) {
+    set_aside_.push_back(transfer);
+  }
+  return transfer;
+}
+
 std::shared_ptr<Transfer> Engine::start(Request request, bool background) {
-  auto transfer = std::make_shared<Transfer>(std::move(request), pool_);
-  if (!background && !transfer->cheap()) {
+  auto transfer = request.downloads() ? new_download(std::move(request))
+                                      : std::make_shared<Transfer>(std::move(request), pool_, 0);
+  if (!background && !transfer->cheap() && !transfer->needs_caller()) {
     return transfer;
   }
-  if (const std::shared_ptr<Flow> graph = transfer->plans_cheaply() ? nullptr : flow()) {
+  const bool plans_here = transfer->plans_cheaply() || transfer->needs_caller();
+  if (const std::shared_ptr<Flow> graph = plans_here ? nullptr : flow()) {
     graph->run(transfer);
   } else {
     launch(transfer, kNever);
@@ -82,20 +118,32 @@ bool Engine::advance(const std::shared_ptr<Transfer>& transfer, Phase phase, Dea
 }
 
 void Engine::abandon(const std::shared_ptr<Transfer>& transfer) noexcept {
-  transfer->cancel();
-  if (transfer->claim() || transfer->resume()) {
-    transfer->run_alone(kNever);
-  }
+  cancel_and_send(*transfer);
   transfer->await(Phase::kDone, kNever);
   transfer->take_results();
 }
 
+void Engine::drop_download(const std::shared_ptr<Transfer>& transfer) noexcept {
+  cancel_and_send(*transfer);
+  try {
+    const std::scoped_lock lock(mutex_);
+    if (dropped_ && !transfer->reached(Phase::kDone)) {
+      dropped_->hold(transfer);
+      return;
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): with no thread, we wait here.
+  }
+  abandon(transfer);
+}
+
 void Engine::stop_threads() {
   std::shared_ptr<Flow> graph;
+  std::unique_ptr<Gate> dropped;
   {
     const std::scoped_lock lock(mutex_);
     stopped_ = true;
     graph.swap(flow_);
+    dropped.swap(dropped_);
   }
   // The last reference waits for the graph, and it must be this one.
   for (Backoff backoff; graph.use_count() > 1; backoff.pause()) {

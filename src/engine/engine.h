@@ -2,9 +2,11 @@
 
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "device/staging_pool.h"
 #include "engine/flow.h"
+#include "engine/gate.h"
 #include "engine/settings.h"
 #include "engine/transfer.h"
 
@@ -16,7 +18,7 @@ class Engine {
   explicit Engine(Settings settings);
 
   // A cheap transfer is sent on return. Any other gets under way by itself if `background`, and
-  // else in advance().
+  // else in advance() at the latest.
   std::shared_ptr<Transfer> start(Request request, bool background);
 
   // Works on the transfer, or waits, until it has reached the phase. False at the deadline.
@@ -24,6 +26,9 @@ class Engine {
 
   // Cancels what is left, waits until no thread or GPU touches its memory, and frees its results.
   static void abandon(const std::shared_ptr<Transfer>& transfer) noexcept;
+  // The same for a transfer to the host that still has its results, but leaves the wait for the GPU
+  // to another thread. The GPU may then read sources that have been freed, which harms nobody.
+  void drop_download(const std::shared_ptr<Transfer>& transfer) noexcept;
 
   // Waits for the background work. From then on, callers run their transfers themselves.
   void stop_threads();
@@ -33,6 +38,7 @@ class Engine {
   int64_t staging_bytes() const { return pool_.bytes(); }
 
  private:
+  std::shared_ptr<Transfer> new_download(Request request);
   // Started on first use. Null once stopped, or while no thread can be had.
   std::shared_ptr<Flow> flow();
   // Waits for the gate, and plans here unless another thread has. False at the deadline.
@@ -44,8 +50,12 @@ class Engine {
   StagingPool pool_;
   std::mutex mutex_;
   std::shared_ptr<Flow> flow_;
+  std::unique_ptr<Gate> dropped_;
   bool stopped_ = false;
   std::atomic<bool> started_threads_ = false;
+
+  std::mutex aside_mutex_;
+  std::vector<std::weak_ptr<Transfer>> set_aside_;
 };
 
 }  // namespace mtc

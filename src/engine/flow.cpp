@@ -259,7 +259,8 @@ class Nodes {
                                            },
                                            kUrgent};
 
-  Gate keeper_{[this](const TransferPtr& transfer) { pass(transfer); }};
+  Gate keeper_{[](Transfer& transfer) { return transfer.gate_open(); },
+               [this](const TransferPtr& transfer) { pass(transfer); }};
 };
 
 }  // namespace

@@ -34,7 +34,7 @@ void Gate::run() {
     }
     for (Backoff backoff(Clock::duration::zero()); !held_.empty();) {
       std::erase_if(held_, [&](const std::shared_ptr<Transfer>& transfer) {
-        const bool open = transfer->gate_open();
+        const bool open = is_open_(*transfer);
         if (open) {
           pass_(transfer);
         }

@@ -11,13 +11,14 @@
 
 namespace mtc {
 
-// Holds transfers until the GPU work that they depend on has finished. It waits on a thread of its
-// own, started on first use, because a node that blocks would starve the flow graph.
+// Holds transfers until some work on a GPU has finished. It waits on a thread of its own, started
+// on first use, because neither a node of the flow graph nor a caller may block for that.
 class Gate {
  public:
   using Pass = std::function<void(const std::shared_ptr<Transfer>&)>;
+  using IsOpen = bool (*)(Transfer&);
 
-  explicit Gate(Pass pass) : pass_(std::move(pass)) {}
+  Gate(IsOpen is_open, Pass pass) : is_open_(is_open), pass_(std::move(pass)) {}
   // Waits until every transfer has passed.
   ~Gate();
   Gate(const Gate&) = delete;
@@ -28,6 +29,7 @@ class Gate {
  private:
   void run();
 
+  IsOpen is_open_;
   Pass pass_;
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -7,7 +7,7 @@ namespace mtc {
 c10::Storage FreshMemory::take(const Request& request, size_t leaf, int64_t bytes) const {
   const Origin origin = request.leaves[leaf].origin;
   if (origin == Origin::kDevice && request.options.pinned_staging) {
-    return request.home_of(request.leaves[leaf]).allocate_pinned_result(bytes);
+    return request.home_of(request.leaves[leaf]).device->allocate_pinned_result(bytes);
   }
   if (request.pin_results_for != nullptr) {
     return request.pin_results_for->allocate_pinned_result(bytes);

@@ -48,20 +48,23 @@ void Producers::capture_for_gpu_target(Request& request) {
 }
 
 void Producers::capture_for_host_target(const Request& request, const DeviceStream& gpu) {
-  const bool downloads = std::ranges::any_of(request.leaves, [&](const Leaf& leaf) {
-    return leaf.origin == Origin::kDevice && leaf.device == gpu.device->id().index();
-  });
-  if ((!downloads && request.settled) || gpu.device->is_idle(gpu.stream)) {
-    return;
-  }
-  const bool filling =
-      !request.settled && std::ranges::any_of(request.leaves, [&](const Leaf& leaf) {
-        return is_pinned(leaf, *gpu.device);
-      });
-  // A copy to pageable memory holds its thread for as long as it waits.
-  gates_host_ |= filling || (downloads && !request.options.pinned_staging);
-  if (filling || downloads) {
+  const auto on_host = [](const Leaf& leaf) { return leaf.origin == Origin::kHost; };
+  const auto pinned = [&](const Leaf& leaf) { return is_pinned(leaf, *gpu.device); };
+  if (!request.settled && std::ranges::any_of(request.leaves, on_host) &&
+      !gpu.device->is_idle(gpu.stream) && std::ranges::any_of(request.leaves, pinned)) {
+    gates_host_ = true;
     capture(gpu);
+  }
+}
+
+void Producers::follow_set_aside(const Request& request) {
+  follows_set_aside_ = true;
+  // A copy to pageable memory holds its thread for as long as it waits.
+  gates_host_ |= !request.options.pinned_staging;
+  for (const DeviceStream& gpu : request.gpus) {
+    if (std::ranges::any_of(request.leaves, [&](const Leaf& leaf) { return holds(gpu, leaf); })) {
+      capture(gpu);
+    }
   }
 }
 

@@ -12,6 +12,11 @@ class Producers {
   // Runs on the caller's thread. Marks the host leaves that are pinned or still filling.
   explicit Producers(Request& request);
 
+  // Adds the copies that set the request's GPU leaves aside. See Note [Downloads].
+  void follow_set_aside(const Request& request);
+  // If not, downloads read their sources, and so belong in the caller's stream.
+  bool follows_set_aside() const { return follows_set_aside_; }
+
   // Whether the CPU has to read something that this work writes, and so must wait for it.
   bool gates_host() const { return gates_host_; }
   bool finished() const;
@@ -31,6 +36,7 @@ class Producers {
 
   c10::SmallVector<Pending, 1> pending_;
   bool gates_host_ = false;
+  bool follows_set_aside_ = false;
 };
 
 }  // namespace mtc

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <exception>
 #include <memory>
@@ -14,6 +15,10 @@
 #include "sources/file.h"
 
 namespace mtc {
+
+inline bool holds(const DeviceStream& gpu, const Leaf& leaf) {
+  return leaf.origin == Origin::kDevice && leaf.device == gpu.device->id().index();
+}
 
 // What to copy, and where to. Whoever makes one keeps the leaves' memory alive until
 // Transfer::reads_sources() is false.
@@ -36,11 +41,17 @@ struct Request {
   // For a GPU target. It follows the scatter, and so finds each leaf in its output.
   std::shared_ptr<DeviceWork> device_work{};
 
+  bool downloads() const {
+    return !gpus.empty() && std::ranges::any_of(leaves, [](const Leaf& leaf) {
+      return leaf.origin == Origin::kDevice;
+    });
+  }
+
   // The GPU that holds a leaf of Origin::kDevice.
-  Device& home_of(const Leaf& leaf) const {
+  const DeviceStream& home_of(const Leaf& leaf) const {
     for (const DeviceStream& gpu : gpus) {
-      if (gpu.device->id().index() == leaf.device) {
-        return *gpu.device;
+      if (holds(gpu, leaf)) {
+        return gpu;
       }
     }
     throw std::logic_error("a leaf is on a device that its request does not list");

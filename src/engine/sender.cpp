@@ -32,9 +32,13 @@ void Sender::begin(const Producers& producers, Results& results, int threads) {
       stager_.add(index);
     }
   }
-  for (const UsedLane& used : lanes_) {
+  for (UsedLane& used : lanes_) {
     if (!used.gathers.empty()) {
       used.lane.device->copy_ranges(used.gathers, used.lane.stream);
+    }
+    if (target_->is_host()) {
+      // By finish(), the caller may have queued more in its stream.
+      used.end = used.lane.device->record(used.lane.stream);
     }
   }
   stager_.plan(buffers_, threads);
@@ -43,25 +47,33 @@ void Sender::begin(const Producers& producers, Results& results, int threads) {
   }
 }
 
+Sender::UsedLane* Sender::find(const DeviceStream& lane) {
+  auto* const found = std::ranges::find_if(lanes_, [&](const UsedLane& used) {
+    return used.lane.device == lane.device && used.lane.stream == lane.stream;
+  });
+  return found == lanes_.end() ? nullptr : found;
+}
+
+Sender::UsedLane& Sender::use(const DeviceStream& lane) {
+  UsedLane* used = find(lane);
+  return used != nullptr ? *used
+                         : lanes_.emplace_back(UsedLane{.lane = lane, .end = {}, .gathers = {}});
+}
+
 Sender::UsedLane& Sender::use(Device& device, Lane lane, const Producers& producers) {
-  const c10::Stream stream = device.stream(lane);
-  for (UsedLane& used : lanes_) {
-    if (used.lane.device == &device && used.lane.stream == stream) {
-      return used;
-    }
-  }
-  if (lane == Lane::kOrdered) {
+  const DeviceStream ours{.device = &device, .stream = device.stream(lane)};
+  if (lane == Lane::kOrdered && find(ours) == nullptr) {
     producers.order_lane(device);
   }
-  lanes_.push_back({.lane = {.device = &device, .stream = stream}, .end = {}, .gathers = {}});
-  return lanes_.back();
+  return use(ours);
 }
 
 void Sender::download(uint32_t buffer, const Producers& producers) {
   const LeafList& leaves = request_->leaves;
   const uint32_t first = layout_->buffers()[buffer].first_leaf;
-  Device& gpu = request_->home_of(leaves[first]);
-  UsedLane& used = use(gpu, Lane::kOrdered, producers);
+  const DeviceStream& home = request_->home_of(leaves[first]);
+  Device& gpu = *home.device;
+  UsedLane& used = producers.follows_set_aside() ? use(gpu, Lane::kOrdered, producers) : use(home);
   reads_in_place_ = true;
   if (!request_->options.pinned_staging || leaves[first].bytes > kMaxPackedLeafBytes) {
     gpu.copy(buffers_[buffer], leaves[first].data, leaves[first].bytes, used.lane.stream);
@@ -122,7 +134,9 @@ void Sender::finish() {
     for (UsedLane& used : lanes_) {
       const auto& [device, stream] = used.lane;
       const bool marked = last_sent && stream == device->stream(Lane::kFree);
-      used.end = marked ? last_sent : device->record(stream);
+      if (!used.end) {
+        used.end = marked ? last_sent : device->record(stream);
+      }
     }
   } catch (...) {
     drain();

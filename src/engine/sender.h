@@ -36,6 +36,7 @@ class Sender {
   bool reads_in_place() const { return reads_in_place_; }
 
  private:
+  // One of our lanes, or the caller's stream. See Note [Downloads].
   struct UsedLane {
     DeviceStream lane;
     EventPtr end;
@@ -43,6 +44,8 @@ class Sender {
     RecycledVector<Range> gathers;
   };
 
+  UsedLane* find(const DeviceStream& lane);
+  UsedLane& use(const DeviceStream& lane);
   UsedLane& use(Device& device, Lane lane, const Producers& producers);
   void download(uint32_t buffer, const Producers& producers);
   bool upload_in_place(uint32_t buffer, const Producers& producers);

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "device/trace.h"
+#include "engine/set_aside.h"
 #include "plan/limits.h"
 
 namespace mtc {
@@ -36,16 +37,40 @@ bool is_cheap_to_plan(const Request& request) {
   return quick || handled_bytes(request) <= kCheapBytes;
 }
 
+// A copy to pageable memory holds its thread until the work before it is done.
+bool would_wait_for_gpu(const Request& request) {
+  const auto busy = [](const DeviceStream& gpu) { return !gpu.device->is_idle(gpu.stream); };
+  return !request.options.pinned_staging && request.downloads() &&
+         std::ranges::any_of(request.gpus, busy);
+}
+
 }  // namespace
 
-Transfer::Transfer(Request request, StagingPool& pool)
+Transfer::Transfer(Request request, StagingPool& pool, int64_t room_aside)
     : request_(std::move(request)),
       producers_(request_),
-      plans_cheaply_(!producers_.gates_host() && is_cheap_to_plan(request_)),
+      plans_cheaply_(!producers_.gates_host() && is_cheap_to_plan(request_) &&
+                     !would_wait_for_gpu(request_)),
       cheap_(plans_cheaply_ && handled_bytes(request_) <= kCheapBytes),
       sender_(request_, layout_, pool, cheap_) {
   // Only the caller's own thread can be sure that its stream is not being captured.
   request_.prefer_callers_pool &= plans_cheaply_ || request_.file != nullptr;
+  if (request_.downloads()) {
+    prepare_download(room_aside);
+  }
+}
+
+void Transfer::prepare_download(int64_t room_aside) {
+  // A small download takes no longer than setting it aside would.
+  const int64_t bytes = plans_cheaply_ ? 0 : bytes_to_set_aside(request_);
+  if (bytes > 0 && bytes <= room_aside) {
+    aside_ = set_aside(request_);
+  }
+  needs_caller_ = aside_.empty();
+  if (!needs_caller_) {
+    bytes_aside_ = bytes;
+    producers_.follow_set_aside(request_);
+  }
 }
 
 template <typename Work>
@@ -173,8 +198,12 @@ void Transfer::finish() noexcept {
 }
 
 void Transfer::enter(Phase phase) noexcept {
+  std::vector<c10::Storage> unused;
   {
     const std::scoped_lock lock(mutex_);
+    if (phase == Phase::kDone) {
+      unused.swap(aside_);
+    }
     phase_.store(std::max(phase, phase_.load()));
   }
   phase_changed_.notify_all();

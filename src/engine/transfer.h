@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
+#include <vector>
 
 #include "device/backoff.h"
 #include "engine/producers.h"
@@ -25,13 +26,17 @@ enum class Phase : uint8_t {
 // still run, doing nothing but give back memory and mark the end of what was queued.
 class Transfer {
  public:
-  // Runs on the caller's thread, whose streams it captures.
-  Transfer(Request request, StagingPool& pool);
+  // Runs on the caller's thread, whose streams it captures. A download may take so much GPU memory.
+  Transfer(Request request, StagingPool& pool, int64_t room_aside);
 
   // Whether waking a thread would take about as long as the work.
   bool cheap() const { return cheap_; }
   // Whether plan() is, so that the caller need not leave it to another thread.
   bool plans_cheaply() const { return plans_cheaply_; }
+  // Whether plan() queues work in the caller's stream, and so must run inside the caller's call.
+  bool needs_caller() const { return needs_caller_; }
+  // The GPU memory that it holds until kDone. See Note [Downloads].
+  int64_t bytes_aside() const { return bytes_aside_; }
   // Whether plan() may run: the CPU never reads a source that a GPU is still writing.
   bool gate_open() noexcept;
 
@@ -86,6 +91,7 @@ class Transfer {
  private:
   template <typename Work>
   void attempt(Work&& work) noexcept;
+  void prepare_download(int64_t room_aside);
   void fail(std::exception_ptr error) noexcept;
   void enter(Phase phase) noexcept;
 
@@ -93,6 +99,8 @@ class Transfer {
   Producers producers_;
   bool plans_cheaply_;
   bool cheap_;
+  bool needs_caller_ = false;
+  int64_t bytes_aside_ = 0;
   Layout layout_;
   Results results_;
   Sender sender_;
@@ -112,6 +120,7 @@ class Transfer {
   mutable std::mutex mutex_;
   std::condition_variable phase_changed_;
   std::exception_ptr error_;
+  std::vector<c10::Storage> aside_;
 };
 
 }  // namespace mtc

@@ -19,6 +19,9 @@ inline constexpr int64_t kMaxPaddingBytes = 64 * kKiB;
 // PyTorch's GPU allocator hands out multiples of this.
 inline constexpr int64_t kGranuleBytes = 512;
 
+// The GPU memory that all downloads together may take. See Note [Downloads].
+inline constexpr int64_t kMaxBytesSetAside = 512 * kMiB;
+
 // Input past these limits is refused.
 inline constexpr size_t kMaxNesting = 1000;
 inline constexpr size_t kMaxLeaves = size_t{1} << 20;

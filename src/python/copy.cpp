@@ -54,7 +54,11 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
     refuse_capture(start_);
   }
   if (!moved_.empty() && !target.is_idle(start_.stream)) {
-    moves_done_ = target.record(start_.stream);
+    moves_done_.push_back(target.record(start_.stream));
+  }
+  for (const c10::DeviceIndex index : walk.downloading) {
+    Device& gpu = cuda_device(index);
+    moves_done_.push_back(gpu.record(gpu.current_stream()));
   }
   Request request{.leaves = std::move(walk.leaves),
                   .options = spec.options,
@@ -66,7 +70,7 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
   if (target.is_host()) {
     Device* current = circumstances.cuda_in_use ? cuda_device_in_use() : nullptr;
     request.gpus = gpus_involved(request.leaves, current);
-    if (!prefetching && request.leaves.size() > 0) {
+    if (prefetching ? request.downloads() : request.leaves.size() > 0) {
       std::ranges::for_each(request.gpus, refuse_capture);
     }
     request.pin_results_for = circumstances.pin_results ? current : nullptr;
@@ -86,7 +90,12 @@ Copy::~Copy() {
     transfer_->take_results();
     return;
   }
-  without_gil([&] { Engine::abandon(transfer_); });
+  if (start_.device->is_host() && !results_) {
+    Engine& ours = engine();
+    without_gil([&] { ours.drop_download(transfer_); });
+  } else {
+    without_gil([&] { Engine::abandon(transfer_); });
+  }
 }
 
 void CopyDeleter::operator()(Copy* copy) const {
@@ -120,6 +129,13 @@ void Copy::raise_any_error() {
   }
 }
 
+void Copy::await_values() {
+  wait_for(transfer_, Phase::kDone);
+  for (const EventPtr& moved : moves_done_) {
+    wait_for(*moved);
+  }
+}
+
 void Copy::build() {
   if (result_) {
     return;
@@ -150,7 +166,7 @@ void Copy::send() {
 
 bool Copy::ready() {
   require_own_process();
-  if (!transfer_->reached(Phase::kDone) || (moves_done_ && !moves_done_->done())) {
+  if (!transfer_->reached(Phase::kDone) || !std::ranges::all_of(moves_done_, &Event::done)) {
     return false;
   }
   raise_any_error();
@@ -174,10 +190,7 @@ py::object Copy::get() {
   }
   wait_for(transfer_, Phase::kSent);
   release_sources(false);
-  wait_for(transfer_, Phase::kDone);
-  if (moves_done_) {
-    wait_for(*moves_done_);
-  }
+  await_values();
   raise_any_error();
   if (!early) {
     build();
@@ -195,6 +208,7 @@ void Copy::prepare() {
       peek();
     }
     wait_for(transfer_, needs_values ? Phase::kDone : Phase::kSent);
+    await_handover();
     build();
   } catch (const std::exception&) {
     return;  // take() meets the same error, in its place in the order.
@@ -203,7 +217,11 @@ void Copy::prepare() {
 
 void Copy::await_handover() {
   require_own_process();
-  wait_for(transfer_, start_.device->is_host() ? Phase::kDone : Phase::kSent);
+  if (start_.device->is_host()) {
+    await_values();
+  } else {
+    wait_for(transfer_, Phase::kSent);
+  }
 }
 
 py::object Copy::take() {
@@ -214,8 +232,10 @@ py::object Copy::take() {
   const DeviceStream consumer = current_stream_of(*start_.device);
   raise_any_error();
   transfer_->make_wait(consumer);
-  if (moves_done_ && consumer.stream != start_.stream) {
-    consumer.device->wait(consumer.stream, *moves_done_);
+  if (consumer.stream != start_.stream) {
+    for (const EventPtr& moved : moves_done_) {
+      consumer.device->wait(consumer.stream, *moved);
+    }
   }
   build();
   hand_to(consumer);

@@ -27,7 +27,8 @@ class Copy {
  public:
   Copy(Walk walk, const Spec& spec, Circumstances circumstances,
        std::shared_ptr<const File> file = nullptr);
-  // Waits until nothing reads the sources or writes memory that is about to be freed.
+  // Waits until nothing reads the sources or writes memory that is about to be freed. A download is
+  // left to the engine instead.
   ~Copy();
   Copy(const Copy&) = delete;
   Copy& operator=(const Copy&) = delete;
@@ -59,6 +60,7 @@ class Copy {
  private:
   void require_own_process() const;
   void raise_any_error();
+  void await_values();
   void build();
   void hand_to(const DeviceStream& consumer);
 
@@ -69,8 +71,8 @@ class Copy {
   Tree tree_;
   Sources sources_;
   std::vector<py::object> moved_;
-  // Follows the leaves' own `.to()` calls in the starting stream.
-  EventPtr moves_done_;
+  // They follow the leaves' own `.to()` calls, in the streams that those were queued in.
+  c10::SmallVector<EventPtr, 1> moves_done_;
   std::shared_ptr<Transfer> transfer_;
   std::optional<Results> results_;
   py::object result_;

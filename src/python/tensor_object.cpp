@@ -13,6 +13,10 @@ PyTypeObject* tensor_type() {
   return reinterpret_cast<PyTypeObject*>(THPVariableClass);
 }
 
+bool is_tensor_or_parameter(PyObject* object) {
+  return THPVariable_CheckExact(object);
+}
+
 const at::TensorBase& tensor_of(PyObject* object) {
   return THPVariable_Unpack(object);
 }

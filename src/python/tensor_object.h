@@ -9,6 +9,9 @@ namespace mtc {
 
 PyTypeObject* tensor_type();
 
+// Whether the object is one of those two, and of no subclass.
+bool is_tensor_or_parameter(PyObject* object);
+
 // `object` is a Tensor, or an instance of a subclass.
 const at::TensorBase& tensor_of(PyObject* object);
 

@@ -299,12 +299,29 @@ class Walker {
     if (route == Route::kUntouched || hand_off_) {
       return;
     }
-    py::object moved =
-        call(hooks().move, py::handle(object), spec_->device,
-             py::bool_(spec_->destination.always_copy), py::bool_(spec_->options.contiguous));
+    py::object moved = call(
+        hooks().move, py::handle(object), spec_->device, py::bool_(spec_->destination.always_copy),
+        py::bool_(spec_->options.contiguous), py::bool_(note_plain_download(object)));
     walk_.tree[current_].object = moved;
     walk_.moved.push_back(std::move(moved));
     ++walk_.tally.own_to;
+  }
+
+  // Whether the leaf's `.to()` need not block: PyTorch then copies its bytes to pinned memory, and
+  // does nothing else.
+  bool note_plain_download(PyObject* object) {
+    if (!spec_->destination.device.is_cpu() || !spec_->options.pinned_staging ||
+        !is_tensor_or_parameter(object)) {
+      return false;
+    }
+    const at::TensorBase& tensor = tensor_of(object);
+    if (!tensor.is_cuda() || !has_plain_storage(tensor)) {
+      return false;
+    }
+    if (std::ranges::count(walk_.downloading, tensor.device().index()) == 0) {
+      walk_.downloading.push_back(tensor.device().index());
+    }
+    return true;
   }
 
   void add_leaf(const ArrayView& view, Route route, NodeKind kind, bool row_major) {

@@ -38,6 +38,8 @@ struct Walk {
   Sources sources;
   // The results of the leaves' own `.to()`.
   std::vector<py::object> moved;
+  // The GPUs whose current streams may still be writing some of those to the host.
+  std::vector<c10::DeviceIndex> downloading;
   Tally tally;
 };
 
