@@ -2,6 +2,7 @@
 # fails on a toolkit made of NVIDIA's wheels. The kernel includes no torch header.
 
 mtc_find_torch_library(c10_cuda)
+mtc_find_torch_library(torch_cuda)
 file(GLOB cuda_targets ${MTC_CUDA_ROOT}/targets/*)
 find_path(cuda_include cuda_runtime_api.h
   PATHS ${MTC_CUDA_ROOT} ${cuda_targets} PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE REQUIRED)
@@ -19,9 +20,10 @@ add_custom_command(
   DEPFILE copy_ranges.d
   VERBATIM)
 
-target_sources(_C PRIVATE src/device/cuda/cuda_device.cpp ${CMAKE_CURRENT_BINARY_DIR}/copy_ranges.o)
+target_sources(_C PRIVATE
+  src/device/cuda/cuda_device.cpp src/device/cuda/pool_watch.cpp ${CMAKE_CURRENT_BINARY_DIR}/copy_ranges.o)
 target_include_directories(_C SYSTEM PRIVATE ${cuda_include})
-target_link_libraries(_C PRIVATE ${c10_cuda_LIBRARY} ${cudart})
+target_link_libraries(_C PRIVATE ${c10_cuda_LIBRARY} ${torch_cuda_LIBRARY} ${cudart})
 
 if(EXISTS ${cuda_include}/nvtx3/nvToolsExt.h)
   set_source_files_properties(src/device/trace.cpp PROPERTIES

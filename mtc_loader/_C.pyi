@@ -113,7 +113,7 @@ class TorchThreadState:
 def set_hooks(
     classify: Callable[[type, bool], Treatment | Callable[[Any], Any]],
     move: Callable[[Any, torch.device, bool, bool, bool], Any],
-    use_on_current_stream: Callable[[Any], None],
+    use_on_current_stream: Callable[[Any, bool], None],
     blame: Callable[[list[Any], BaseException], BaseException],
     /,
 ) -> None: ...

@@ -37,23 +37,31 @@ def move(leaf: Any, device: torch.device, always_copy: bool, contiguous: bool, q
     return leaf.to(device, copy=True) if always_copy and tensor is leaf else tensor
 
 
-def use_on_current_stream(leaf: Any, levels: int = 8) -> None:
-    """Records the current stream on the GPU memory of a leaf that moved itself on another."""
+def use_on_current_stream(leaf: Any, tracked: bool, levels: int = 8) -> None:
+    """Protects the GPU memory of a leaf that moved itself on another stream than the current one.
+
+    Unless the allocator has `tracked` the use, freeing that memory waits for this stream.
+    """
     if levels == 0:
         return
     parts: list[Any] = list(getattr(leaf, "__dict__", {}).values())
     if isinstance(leaf, torch.Tensor):
         if not leaf.is_cuda:
             return
+        stream = torch.cuda.current_stream(leaf.device)
         if leaf.layout == torch.sparse_coo:
             if (coo_parts := _compat.coo_parts(leaf.detach())) is None:
-                weakref.finalize(leaf, torch.cuda.current_stream(leaf.device).synchronize)
+                weakref.finalize(leaf, stream.synchronize)
             parts += coo_parts or []
         elif leaf.layout in _SPARSE_PARTS:
             parts += [getattr(leaf.detach(), name)() for name in _SPARSE_PARTS[leaf.layout]]
-        elif not hasattr(leaf, "__tensor_flatten__"):
+        elif hasattr(leaf, "__tensor_flatten__"):
+            pass  # Its memory is that of the tensors among its attributes.
+        elif tracked:
             alias = torch.empty(0, dtype=torch.uint8, device=leaf.device)
-            alias.set_(leaf.untyped_storage()).record_stream(torch.cuda.current_stream(leaf.device))
+            alias.set_(leaf.untyped_storage()).record_stream(stream)
+        else:
+            weakref.finalize(leaf.untyped_storage(), stream.synchronize)
     elif isinstance(leaf, dict):
         parts += leaf.values()
     elif isinstance(leaf, (list, tuple)):
@@ -61,7 +69,7 @@ def use_on_current_stream(leaf: Any, levels: int = 8) -> None:
     elif not hasattr(type(leaf), "to"):
         return
     for part in parts:
-        use_on_current_stream(part, levels - 1)
+        use_on_current_stream(part, tracked, levels - 1)
 
 
 def blame(path: list[Any], cause: BaseException) -> BaseException:

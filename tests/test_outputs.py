@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from support import KIB, MIB, assert_same, by_to, run_script, send, send_counting, storage_of
+from support import KIB, MIB, assert_same, by_to, send, send_counting, storage_of
 
 from mtc_loader import Prefetcher, start_copy
 
@@ -54,32 +54,6 @@ def test_padding_holds_nothing_of_an_earlier_batch(device):
     ones, pair = [torch.full((4096,), 255, dtype=torch.uint8)], [torch.ones(1).byte()] * 2
     *_, result = Prefetcher([ones] * 8 + [pair], device)
     assert result[0].untyped_storage().tolist() == [1] + [0] * 15 + [1]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "allocator",
-    [
-        {},
-        {"PYTORCH_ALLOC_CONF": "expandable_segments:True"},
-        {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"},
-        {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-    ],
-)
-def test_neighbouring_buffers_are_filled_without_harm_to_others(allocator):
-    script = """
-        import random
-        random.seed(0)
-        kept = []
-        for round_ in range(60):
-            sizes = [random.choice([1, 511, 512, 513, 9000, MIB // 2, MIB]) for _ in range(12)]
-            batch = [torch.randint(256, (size,), dtype=torch.uint8) for size in sizes]
-            results = start_copy(batch, device, pack_cpu_tensors=False).get()
-            kept = random.sample([*kept, *zip(results, batch)], min(len(kept) + 6, 30))
-            for result, source in [*kept, *zip(results, batch)]:
-                assert torch.equal(result.cpu(), source)
-    """
-    run_script(script, "cuda:0", **allocator)
 
 
 def test_contiguous_makes_outputs_row_major(device, way):

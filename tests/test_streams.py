@@ -192,33 +192,6 @@ def test_a_slot_is_not_refilled_while_it_is_read():
     assert_same([batch.cpu() for batch in list(prefetcher)], source)
 
 
-def test_a_graph_capture_and_the_prefetcher_both_survive():
-    script = """
-        capturing, pulled = threading.Event(), threading.Event()
-
-        def source():
-            for k in range(8):
-                if k == 2:
-                    capturing.wait()
-                if k == 4:
-                    pulled.set()
-                yield [torch.full((4**k * 300,), float(k)), torch.full((3,), k).pin_memory()]
-
-        batches = iter(Prefetcher(source(), device, depth=4))
-        x = next(batches)[0] + 1
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            y = x * 2
-            capturing.set()
-            pulled.wait()
-            y += 1
-        graph.replay()
-        assert y.eq(3).all()
-        assert [big.mean().round().item() for big, _ in batches] == list(range(1, 8))
-    """
-    run_script(script, "cuda:0")
-
-
 def test_start_copy_inside_a_capture_is_refused():
     scratch = torch.ones(1, device="cuda")
     with torch.cuda.graph(torch.cuda.CUDAGraph()):

@@ -64,6 +64,9 @@ class Device {
   // Once freed, the storage is not reused before `stream` has done what is queued by then.
   virtual void use_on(const c10::Storage& storage, c10::Stream stream) = 0;
 
+  // Whether use_on() can be relied on just now, on this thread. See Note [Moving outputs].
+  virtual bool tracks_use() { return true; }
+
   virtual void copy(std::byte* into, const std::byte* from, int64_t bytes, c10::Stream stream) = 0;
   // The most that one copy may write from this address of the device on, across storages.
   virtual int64_t copy_reach(const std::byte* /*into*/) { return 0; }

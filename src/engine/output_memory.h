@@ -40,6 +40,7 @@ class FreshMemory final : public OutputMemory {
   c10::Storage take(const Request& request, size_t leaf, int64_t bytes) const override;
   bool owns_padding() const override { return true; }
   void use_on(const c10::Storage& storage, const DeviceStream& consumer) const override;
+  std::optional<c10::Stream> pool() const { return pool_; }
 
  private:
   std::optional<c10::Stream> pool_;

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "device/lasting_storage.h"
+#include "engine/mover.h"
 #include "engine/tensor_maker.h"
 
 namespace mtc {
@@ -78,17 +79,33 @@ void Results::make_tensors(const Request& request, const Layout& layout, size_t 
   }
 }
 
-void Results::use_on(const DeviceStream& consumer) const {
-  if (consumer.device->is_host()) {
-    return;
-  }
+template <typename Visit>
+void Results::for_each_storage(Visit visit) const {
   for (const auto* storages : {&buffers_, &scattered_}) {
     for (const c10::Storage& storage : *storages) {
       if (storage) {
-        memory().use_on(storage, consumer);
+        visit(storage);
       }
     }
   }
+}
+
+void Results::use_on(const DeviceStream& consumer) const {
+  if (!consumer.device->is_host()) {
+    for_each_storage([&](const c10::Storage& storage) { memory().use_on(storage, consumer); });
+  }
+}
+
+void Results::move_to(const DeviceStream& consumer) {
+  if (given_ || fresh_.pool() == consumer.stream ||
+      consumer.device->is_capturing(consumer.stream)) {
+    use_on(consumer);
+    return;
+  }
+  Mover mover(consumer, fresh_.pool());
+  for_each_storage([&](const c10::Storage& storage) { mover.add(storage); });
+  mover.flush();
+  fresh_ = FreshMemory(consumer.stream);
 }
 
 }  // namespace mtc

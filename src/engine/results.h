@@ -32,9 +32,13 @@ class Results {
 
   // Declares that the consumer's stream will use the tensors.
   void use_on(const DeviceStream& consumer) const;
+  // The same, where the device does not track use. See Note [Moving outputs].
+  void move_to(const DeviceStream& consumer);
 
  private:
   void allocate(const Request& request, const Layout& layout);
+  template <typename Visit>
+  void for_each_storage(Visit visit) const;
   const OutputMemory& memory() const { return given_ ? *given_ : fresh_; }
 
   std::shared_ptr<const OutputMemory> given_;

@@ -136,26 +136,33 @@ void Copy::await_values() {
   }
 }
 
+Results& Copy::results() {
+  if (!results_) {
+    results_ = transfer_->take_results();
+  }
+  return *results_;
+}
+
 void Copy::build() {
   if (result_) {
     return;
   }
   raise_any_error();
   const TraceRange range("mtc_loader::rebuild");
-  if (!results_) {
-    results_ = transfer_->take_results();
-  }
-  result_ = tree_.rebuild(*results_, rebuild_for_);
+  result_ = tree_.rebuild(results(), rebuild_for_);
   tree_ = Tree();
 }
 
-void Copy::hand_to(const DeviceStream& consumer) {
-  if (results_) {
-    results_->use_on(consumer);
+void Copy::hand_to(const DeviceStream& consumer, bool tracked) {
+  // Once the caller has the outputs, their addresses stay.
+  if (tracked || handed_) {
+    results().use_on(consumer);
+  } else {
+    results().move_to(consumer);
   }
   if (consumer.stream != start_.stream) {
     for (const py::object& leaf : moved_) {
-      call(hooks().use_on_current_stream, leaf);
+      call(hooks().use_on_current_stream, leaf, py::bool_(tracked));
     }
   }
 }
@@ -182,20 +189,23 @@ py::object Copy::peek() {
 
 py::object Copy::get() {
   require_own_process();
+  const DeviceStream consumer = current_stream_of(*start_.device);
+  const bool tracked = consumer.device->tracks_use();
   // All that can be is done while the last bytes travel.
-  const bool early = !tree_.has_custom_nodes();
+  const bool early = tracked && !tree_.has_custom_nodes();
   if (early) {
     peek();
-    hand_to(current_stream_of(*start_.device));
+    hand_to(consumer, tracked);
   }
   wait_for(transfer_, Phase::kSent);
   release_sources(false);
   await_values();
   raise_any_error();
   if (!early) {
+    hand_to(consumer, tracked);
     build();
-    hand_to(current_stream_of(*start_.device));
   }
+  handed_ = true;
   release_sources(false);
   return result_;
 }
@@ -209,7 +219,10 @@ void Copy::prepare() {
     }
     wait_for(transfer_, needs_values ? Phase::kDone : Phase::kSent);
     await_handover();
-    build();
+    // A container's own code may note an address, which must then be the final one.
+    if (!tree_.has_custom_nodes() || start_.device->tracks_use()) {
+      build();
+    }
   } catch (const std::exception&) {
     return;  // take() meets the same error, in its place in the order.
   }
@@ -237,8 +250,8 @@ py::object Copy::take() {
       consumer.device->wait(consumer.stream, *moved);
     }
   }
+  hand_to(consumer, consumer.device->tracks_use());
   build();
-  hand_to(consumer);
   taken_ = true;
   results_.reset();
   moved_.clear();

@@ -61,8 +61,10 @@ class Copy {
   void require_own_process() const;
   void raise_any_error();
   void await_values();
+  Results& results();
   void build();
-  void hand_to(const DeviceStream& consumer);
+  // Without `tracked`, the outputs move, so the consumer's stream must be ordered after the copy.
+  void hand_to(const DeviceStream& consumer, bool tracked);
 
   int generation_;
   Tally tally_;
@@ -76,6 +78,7 @@ class Copy {
   std::shared_ptr<Transfer> transfer_;
   std::optional<Results> results_;
   py::object result_;
+  bool handed_ = false;
   bool taken_ = false;
 };
 

@@ -134,6 +134,26 @@ TEST_F(TransferTest, ASourceIsReadAfterTheWorkThatFillsIt) {
   }
 }
 
+TEST_F(TransferTest, OutputsThatMoveKeepTheirBytesAndHoldTheLanesBackUntilThen) {
+  for (const bool independent : {false, true}) {
+    Batch batch;
+    FakeGpu::Stall stall = gpu.stall(gpu.current_stream());
+    const auto transfer =
+        engine.start(batch.with_variety().request(gpu, gpu, {.independent = independent}), true);
+    engine.advance(transfer, Phase::kDone);
+    Results results = transfer->take_results();
+    const int64_t allocations = gpu.live_allocations();
+    results.move_to(current_stream_of(gpu));
+    EXPECT_EQ(gpu.live_allocations(), allocations);
+    const EventPtr lane = gpu.record(gpu.stream(Lane::kFree));
+    std::this_thread::sleep_until(shortly());
+    EXPECT_FALSE(lane->done());
+    stall.reset();
+    gpu.drain_all();
+    batch.expect_in(std::move(results));
+  }
+}
+
 TEST_F(TransferTest, AConsumersStreamWaitsForTheCopy) {
   Batch batch;
   batch.add(1000);

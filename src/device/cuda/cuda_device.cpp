@@ -11,6 +11,8 @@
 #include "device/cuda/addresses.h"
 #include "device/cuda/copy_ranges.h"
 #include "device/cuda/event.h"
+#include "device/cuda/lane_memory.h"
+#include "device/cuda/pool_watch.h"
 #include "device/cuda/scope.h"
 #include "plan/limits.h"
 
@@ -62,7 +64,7 @@ class CudaDevice final : public Device {
 
   EventPtr record(c10::Stream stream) override {
     const Scope scope(index_);
-    if (stream != free_lane_ && stream != ordered_lane_ && capturing(stream)) {
+    if (!is_lane(stream) && capturing(stream)) {
       throw std::runtime_error("a copy cannot be ordered with a stream that is being captured");
     }
     auto event = std::make_shared<CudaEvent>(index_, events_);
@@ -86,15 +88,28 @@ class CudaDevice final : public Device {
   c10::Storage allocate(int64_t bytes, c10::Stream stream) override {
     const Scope scope(index_);
     const StreamScope pool_of(stream);
-    c10::Storage storage =
-        new_storage(round_up(bytes, kGranuleBytes), c10::cuda::CUDACachingAllocator::get());
-    storage.set_nbytes(bytes);
-    return storage;
+    const int64_t rounded = round_up(bytes, kGranuleBytes);
+    auto* allocator = c10::cuda::CUDACachingAllocator::get();
+    const bool bypass = bytes > 0 && is_lane(stream) && allocator->name() == "cudaMallocAsync";
+    return {c10::Storage::use_byte_size_t(), c10::SymInt(bytes),
+            bypass ? LaneMemory::allocate(rounded, index_, handle_of(stream))
+                   : allocator->allocate(rounded),
+            allocator, true};
   }
 
   void use_on(const c10::Storage& storage, c10::Stream stream) override {
-    c10::cuda::CUDACachingAllocator::recordStream(storage.data_ptr(),
-                                                  c10::cuda::CUDAStream(stream));
+    if (!LaneMemory::owns(storage.data_ptr())) {
+      c10::cuda::CUDACachingAllocator::recordStream(storage.data_ptr(),
+                                                    c10::cuda::CUDAStream(stream));
+    }
+  }
+
+  // A pluggable allocator may ignore recordStream. Inside use_mem_pool, PyTorch's own holds every
+  // such block back until the scope ends, and then forgets the stream.
+  bool tracks_use() override {
+    const Scope scope(index_);
+    return c10::cuda::CUDACachingAllocator::name() == "native" &&
+           !allocates_from_users_pool(index_);
   }
 
   void copy(std::byte* into, const std::byte* from, int64_t bytes, c10::Stream stream) override {
@@ -150,6 +165,8 @@ class CudaDevice final : public Device {
   }
 
  private:
+  bool is_lane(c10::Stream stream) const { return stream == free_lane_ || stream == ordered_lane_; }
+
   static bool capturing(c10::Stream stream) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     check(cudaStreamIsCapturing(handle_of(stream), &status), "query a stream");

@@ -1,0 +1,163 @@
+"""Batches are right, and memory is bounded, whichever allocator the program has chosen."""
+
+import subprocess
+import textwrap
+
+import pytest
+from support import ROOT, run_script
+
+pytestmark = pytest.mark.gpu
+
+ENVIRONMENTS = {
+    "native": {},
+    "expandable": {"PYTORCH_ALLOC_CONF": "expandable_segments:True"},
+    "cudaMallocAsync": {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"},
+    "uncached": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+}
+# A first launch and a first allocation can wait for the whole GPU, which would hide a fault.
+WARM_UP = """
+import contextlib
+torch.cuda.synchronize()
+scope = {scope}
+stall(milliseconds=1)
+torch.ones(3, device=device).clone().sum().item()
+"""
+
+
+@pytest.fixture(scope="module")
+def pluggable(tmp_path_factory):
+    library = tmp_path_factory.mktemp("allocator") / "allocator.so"
+    source = ROOT / "tests" / "stream_ordered_allocator.cpp"
+    subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", source, "-o", library], check=True)
+    return (
+        f"plugged = torch.cuda.memory.CUDAPluggableAllocator('{library}', 'take', 'give_back')\n"
+        "torch.cuda.memory.change_current_allocator(plugged)\n"
+    )
+
+
+@pytest.fixture(params=[*ENVIRONMENTS, "pluggable", "use_mem_pool"])
+def run(request):
+    """Runs a script under one allocator. Its `scope()` is `use_mem_pool` for the last."""
+    head = request.getfixturevalue("pluggable") if request.param == "pluggable" else ""
+    scope = "contextlib.nullcontext"
+    if request.param == "use_mem_pool":
+        head, scope = "pool = torch.cuda.MemPool()\n", "lambda: torch.cuda.use_mem_pool(pool)"
+    head += WARM_UP.format(scope=scope)
+    environment = ENVIRONMENTS.get(request.param, {})
+    return lambda script: run_script(head + textwrap.dedent(script), "cuda:0", **environment)
+
+
+def test_no_upload_overwrites_a_batch_that_a_queued_step_reads(run):
+    run("""
+        def batch(k):
+            return [torch.full((size,), float(k)) for size in (64, 64, MIB // 16, MIB // 2)]
+
+        def by_handle(source, device, **options):
+            return (start_copy(each, device, **options).get() for each in source)
+
+        for feed, independent in itertools.product((Prefetcher, by_handle), (False, True)):
+            for lap in range(2):
+                source = [batch(k + 8 * lap) for k in range(8)]
+                seen = [[torch.empty_like(t, device=device) for t in each] for each in source]
+                batches = iter(feed(source, device, independent_outputs=independent))
+                for into in seen:
+                    with scope():
+                        received = next(batches)
+                        stall(milliseconds=20)
+                        torch._foreach_copy_(into, received)
+                        del received
+                assert_same(by_to(seen, "cpu"), source)
+    """)
+
+
+def test_neighbouring_buffers_are_filled_without_harm_to_others(run):
+    run("""
+        import random
+        random.seed(0)
+        kept = []
+        with scope():
+            for round_ in range(60):
+                sizes = [random.choice([0, 1, 511, 512, 513, 9000, MIB // 2, MIB]) for _ in range(12)]
+                batch = [torch.randint(256, (size,), dtype=torch.uint8) for size in sizes]
+                results = start_copy(batch, device, pack_cpu_tensors=False).get()
+                kept = random.sample([*kept, *zip(results, batch)], min(len(kept) + 6, 30))
+                for result, source in [*kept, *zip(results, batch)]:
+                    assert torch.equal(result.cpu(), source)
+                assert_same(start_copy(results, "cpu").get(), batch)
+    """)
+
+
+def test_a_container_and_a_checkpoint_get_their_final_addresses(run):
+    run("""
+        import tempfile
+
+        class Box:
+            def __init__(self, tensor):
+                self.tensor, self.address = tensor, tensor.data_ptr()
+
+        register_container(Box, lambda box: ([box.tensor], None), lambda parts, _: Box(*parts))
+        state = {"large": torch.rand(20 * MIB), "small": torch.rand(3)}
+        with scope(), tempfile.NamedTemporaryFile() as file:
+            box = start_copy(Box(state["small"]), device).get()
+            assert box.address == box.tensor.data_ptr()
+            torch.save(state, file.name)
+            stall()
+            assert_same(by_to(load(file.name, device), "cpu"), state)
+    """)
+
+
+def test_a_loop_inside_a_memory_pool_stays_bounded():
+    script = """
+        source = (torch.full((8 * MIB,), float(k)) for k in range(40))
+        pool, sums = torch.cuda.MemPool(), []
+        with torch.cuda.use_mem_pool(pool):
+            for batch in Prefetcher(source, device, depth=2):
+                stall(milliseconds=10)
+                sums.append(batch[:9].sum())
+        assert torch.cuda.max_memory_reserved() <= (2 + 4.5) * batch.nbytes
+        assert torch.stack(sums).tolist() == [9 * k for k in range(40)]
+    """
+    run_script(script, "cuda:0")
+
+
+def test_outputs_stay_where_they_are_beside_a_pool_that_only_graphs_use():
+    script = """
+        pool, x = torch.cuda.MemPool(), torch.ones(3, device=device)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool.id):
+            y = x * 2
+        start_copy(torch.ones(3), device).get()
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        start_copy(torch.ones(3), device).get()
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
+    """
+    run_script(script, "cuda:0")
+
+
+@pytest.mark.parametrize("name", ["native", "expandable", "cudaMallocAsync"])
+@pytest.mark.parametrize("independent", [False, True])
+def test_a_graph_capture_and_the_prefetcher_both_survive(name, independent):
+    script = f"""
+        capturing, pulled = threading.Event(), threading.Event()
+
+        def source():
+            for k in range(8):
+                if k == 2:
+                    capturing.wait()
+                if k == 4:
+                    pulled.set()
+                yield [torch.full((4**k * 300,), float(k)), torch.full((3,), k).pin_memory()]
+
+        batches = iter(Prefetcher(source(), device, depth=4, independent_outputs={independent}))
+        x = next(batches)[0] + 1
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = x * 2
+            capturing.set()
+            pulled.wait()
+            y += 1
+        graph.replay()
+        assert y.eq(3).all()
+        assert [big.mean().round().item() for big, _ in batches] == list(range(1, 8))
+    """
+    assert "captured" not in run_script(script, "cuda:0", **ENVIRONMENTS[name]).stderr
