@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from . import _numba
+
 REBUILD = (
     "pip install --force-reinstall --no-deps --no-cache-dir <the mtc_loader folder, sdist or URL>"
 )
@@ -27,6 +29,7 @@ def _require_matching_torch() -> None:
 
 
 _require_matching_torch()
+_numba.keep_threading_layer()
 
 from . import _C  # noqa: E402
 

@@ -1,4 +1,5 @@
-from support import run_python
+import pytest
+from support import library, run_python
 
 MISMATCH = """
 import pytest, torch
@@ -11,3 +12,12 @@ print("refused")
 
 def test_a_torch_that_was_upgraded_since_the_build_is_named_with_the_cure():
     assert "refused" in run_python("-c", MISMATCH).stdout
+
+
+@pytest.mark.parametrize("imports", ["mtc_loader, numba", "numba, mtc_loader"])
+def test_numba_keeps_the_threading_layer_that_it_has_without_us(imports, monkeypatch):
+    library("numba")
+    monkeypatch.delenv("NUMBA_THREADING_LAYER_PRIORITY", raising=False)
+    program = "import {}; numba.get_num_threads(); print(numba.threading_layer())"
+    alone = run_python("-c", program.format("torch, numba")).stdout
+    assert run_python("-c", program.format(imports)).stdout == alone
