@@ -31,6 +31,7 @@ def test_the_detector_learns_the_same_with_and_without_the_prefetcher():
         ("loss_time_metadata", "step 30"),
         ("lightning_detector", "final loss"),
         ("load_checkpoint", "weights equal: True"),
+        ("save_in_background", "its step's weights: True"),
         ("find_copies", "SplitHeads.forward"),
     ],
 )

@@ -19,6 +19,7 @@ from . import (
     lightning_fit,
     own_loader,
     rivals,
+    saves,
     training,
     workers,
     workloads,
@@ -36,11 +37,12 @@ SUITES = {
     "resources": costs.resources,
     "contiguity": contiguity.overhead,
     "checkpoint": checkpoints.loads,
+    "save": saves.stalls,
     "workers": workers.hand_off,
     "lightning": lightning_fit.fits,
     "training": training.steps,
 }
-NEED_A_GPU = {"download", "latency", "scaling", "resources", "lightning", "training"}
+NEED_A_GPU = {"download", "latency", "scaling", "resources", "save", "lightning", "training"}
 
 
 def _parser() -> argparse.ArgumentParser:

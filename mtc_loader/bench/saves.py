@@ -1,0 +1,67 @@
+"""How long saving a checkpoint holds the training step up."""
+
+import statistics
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from .. import start_copy
+from .._devices import CPU
+from . import rivals, workloads
+from .table import OURS, Table
+from .timing import Bench
+
+# Starts a save, and returns its future if it goes on in the background.
+Saver = Callable[[Any], Any]
+
+
+def stalls(bench: Bench) -> Iterator[Table]:
+    from torch.distributed import checkpoint
+
+    table = Table("The step's wait for a save of 1.2 GB", "ms")
+    state = rivals.plain_to(bench.device)(workloads.checkpoint(0))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor(1) as writer,
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")  # About running in one process, and overwriting.
+        path = Path(folder, "ours.pt")
+
+        def ours(state: Any) -> Any:
+            handle = start_copy(state, CPU)
+            return writer.submit(lambda: torch.save(handle.get(), path))
+
+        savers: dict[str, Saver] = {
+            OURS: ours,
+            "torch.save": lambda state: torch.save(state, Path(folder, "plain.pt")),
+            "async_save": lambda state: checkpoint.async_save(state, checkpoint_id=folder),
+        }
+        laps = [
+            {name: _stall(bench, save, state) for name, save in savers.items()}
+            for _ in range(bench.rounds + 1)
+        ]
+        rivals.require_equal(torch.load(path), state, CPU)
+    table.rows["the first save"] = laps[0]
+    table.rows["a later one"] = {
+        name: statistics.median(lap[name] for lap in laps[1:]) for name in savers
+    }
+    yield table
+
+
+def _stall(bench: Bench, save: Saver, state: Any) -> float:
+    """The ms until the step's stream could begin its next kernel."""
+    bench.synchronize()
+    began = perf_counter()
+    future = save(state)
+    torch.cuda.current_stream().synchronize()
+    elapsed = perf_counter() - began
+    if future is not None:
+        future.result()
+    return 1000 * elapsed
