@@ -1,4 +1,4 @@
-"""Saves checkpoints while training goes on. Each holds the weights of the step that asked for it."""
+"""Saves checkpoints while training goes on. Each has the weights of the step that asked for it."""
 
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor

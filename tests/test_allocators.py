@@ -74,10 +74,10 @@ def test_neighbouring_buffers_are_filled_without_harm_to_others(run):
     run("""
         import random
         random.seed(0)
-        kept = []
+        kept, choices = [], [0, 1, 511, 512, 513, 9000, MIB // 2, MIB]
         with scope():
             for round_ in range(60):
-                sizes = [random.choice([0, 1, 511, 512, 513, 9000, MIB // 2, MIB]) for _ in range(12)]
+                sizes = [random.choice(choices) for _ in range(12)]
                 batch = [torch.randint(256, (size,), dtype=torch.uint8) for size in sizes]
                 results = start_copy(batch, device, pack_cpu_tensors=False).get()
                 kept = random.sample([*kept, *zip(results, batch)], min(len(kept) + 6, 30))

@@ -22,7 +22,7 @@ Saver = Callable[[Any], Any]
 
 
 def stalls(bench: Bench) -> Iterator[Table]:
-    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict_saver import async_save
 
     table = Table("The step's wait for a save of 1.2 GB", "ms")
     state = rivals.plain_to(bench.device)(workloads.checkpoint(0))
@@ -41,7 +41,7 @@ def stalls(bench: Bench) -> Iterator[Table]:
         savers: dict[str, Saver] = {
             OURS: ours,
             "torch.save": lambda state: torch.save(state, Path(folder, "plain.pt")),
-            "async_save": lambda state: checkpoint.async_save(state, checkpoint_id=folder),
+            "async_save": lambda state: async_save(state, checkpoint_id=folder),
         }
         laps = [
             {name: _stall(bench, save, state) for name, save in savers.items()}
