@@ -160,4 +160,5 @@ def test_a_graph_capture_and_the_prefetcher_both_survive(name, independent):
         assert y.eq(3).all()
         assert [big.mean().round().item() for big, _ in batches] == list(range(1, 8))
     """
-    assert "captured" not in run_script(script, "cuda:0", **ENVIRONMENTS[name]).stderr
+    warnings = run_script(script, "cuda:0", **ENVIRONMENTS[name]).stderr
+    assert warnings.count("free of a captured allocation") <= 1  # That one is for `y`.

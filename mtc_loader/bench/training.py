@@ -20,18 +20,23 @@ RESIDENT = "already on the GPU"
 def steps(bench: Bench) -> Iterator[Table]:
     table = Table("Training steps", "ms a step", limits=(RESIDENT,))
     detection = rotation("detection")
-    stall = gpu_stall(20)
     scratch = torch.ones(256, device=bench.device)
 
-    def long_kernel(_: Any) -> None:
-        stall()
-        bench.synchronize()
+    def kernel(milliseconds: float) -> Step:
+        stall = gpu_stall(milliseconds)
+
+        def step(_: Any) -> None:
+            stall()
+            bench.synchronize()
+
+        return step
 
     def small_kernels(_: Any) -> None:
         for _ in range(3000):
             scratch.mul_(1.0)
 
-    table.rows["20 ms kernel and a sync, detection"] = _feed(bench, long_kernel, detection)
+    table.rows["20 ms kernel and a sync, detection"] = _feed(bench, kernel(20), detection)
+    table.rows["2 ms kernel and a sync, meta"] = _feed(bench, kernel(2), rotation("meta"))
     table.rows["3,000 small kernels, detection"] = _feed(bench, small_kernels, detection)
     if vision := rivals.optional("torchvision"):
         table.rows["ResNet-50, images"] = _feed(bench, _resnet(bench, vision), rotation("images"))
