@@ -22,4 +22,6 @@ function(mtc_ship_tbb target)
   target_link_libraries(${target} PRIVATE -Wl,--push-state,--no-as-needed mtc_tbb -Wl,--pop-state)
   file(REAL_PATH ${TBB_LIBRARY} library)
   install(PROGRAMS ${library} DESTINATION . RENAME libmtc_tbb.so)
+  # For other libraries in the process. See mtc_loader/_tbb.py.
+  install(PROGRAMS ${library} DESTINATION . RENAME libmtc_tbb_spare.so)
 endfunction()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import _numba
+from . import _tbb
 
 REBUILD = (
     "pip install --force-reinstall --no-deps --no-cache-dir <the mtc_loader folder, sdist or URL>"
@@ -29,7 +29,7 @@ def _require_matching_torch() -> None:
 
 
 _require_matching_torch()
-_numba.keep_threading_layer()
+_tbb.keep_apart()
 
 from . import _C  # noqa: E402
 

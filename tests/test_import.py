@@ -1,5 +1,5 @@
 import pytest
-from support import library, run_python
+from support import library, run_python, run_script
 
 MISMATCH = """
 import pytest, torch
@@ -21,3 +21,27 @@ def test_numba_keeps_the_threading_layer_that_it_has_without_us(imports, monkeyp
     program = "import {}; numba.get_num_threads(); print(numba.threading_layer())"
     alone = run_python("-c", program.format("torch, numba")).stdout
     assert run_python("-c", program.format(imports)).stdout == alone
+
+
+def test_numba_on_onetbb_still_works_in_a_worker_beside_our_threads():
+    library("numba")
+    script = """
+        import numba, numpy as np
+
+        @numba.njit(parallel=True)
+        def total(values):
+            return values.sum()
+
+        class Sums:
+            def __len__(self):
+                return 2
+
+            def __getitem__(self, index):
+                return total(np.ones(100_000))
+
+        assert total(np.ones(9)) == 9 and numba.threading_layer() == "tbb"
+        start_copy(np.ones(4 * MIB), "cpu").get()
+        assert "mtc_engine" in native_thread_names()
+        assert list(worker_loader(Sums(), timeout=30)) == [100_000] * 2
+    """
+    assert "Unable to join" not in run_script(script, NUMBA_THREADING_LAYER="forksafe").stderr

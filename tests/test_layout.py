@@ -12,7 +12,7 @@ FILES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACK
 # A part may import those before it.
 ORDER = [
     "_C",
-    "_numba",
+    "_tbb",
     "_extension",
     "_compat",
     "_paths",
