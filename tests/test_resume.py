@@ -240,3 +240,26 @@ def test_a_break_after_a_load_in_the_middle_of_a_loop_loses_nothing(background):
     batches = iter(prefetcher)
     assert numbers(itertools.islice(batches, 2)) == [13, 14]
     eventually(lambda: batches.read_ahead.feed.mailbox.size == 2)
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_a_kept_generator_cannot_undo_a_seek_as_it_ends(background):
+    class Cursor:
+        position = 0
+
+        def __iter__(self):
+            at = self.position
+            try:
+                while True:
+                    at += 1
+                    yield torch.tensor(at)
+            finally:
+                self.position = at
+
+        def seek(self, position):
+            self.position = position
+
+    prefetcher = Prefetcher(Cursor(), "cpu", background=background, continues=True)
+    assert numbers(itertools.islice(prefetcher, 2)) == [1, 2]
+    prefetcher.seek(100)
+    assert numbers(itertools.islice(prefetcher, 2)) == [101, 102]

@@ -4,6 +4,7 @@ import copy
 import gc
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -119,7 +120,7 @@ def in_destructor(frame):
     return any(each.f_code.co_name == "__del__" for each, _ in traceback.walk_stack(frame))
 
 
-def interrupted_outcome_of(batches, step):
+def interrupted_outcome_of(batches, step, between=lambda: None):
     """Raises Ctrl-C at one of the places where Python can: as a call of ours begins or ends."""
 
     def profile(frame, event, _):
@@ -133,7 +134,8 @@ def interrupted_outcome_of(batches, step):
         sys.setprofile(profile)
         return outcome_of(batches)
     except KeyboardInterrupt:
-        return outcome_of(batches)  # Raising has switched the profile off.
+        between()  # Raising has switched the profile off.
+        return outcome_of(batches)
     finally:
         sys.setprofile(None)
 
@@ -237,3 +239,24 @@ def test_no_interrupt_keeps_a_samplers_last_draw_from_being_taken_back():
             machine.begin()
             machine.take(count=1, interrupt=interrupt)
         machine.teardown()
+
+
+def test_a_draw_of_the_users_after_an_interrupt_is_not_taken_back():
+    def shuffled():
+        return DataLoader(range(40), 2, shuffle=True, generator=torch.Generator().manual_seed(1))
+
+    def draws_around(loader, advance):
+        batches = iter(loader)
+        next(batches)
+        first = advance(batches, lambda: torch.rand(1, generator=loader.generator).item())
+        del batches
+        return first, torch.rand(1, generator=loader.generator).item()
+
+    def interrupted(step, batches, draw):
+        drawn = []
+        interrupted_outcome_of(batches, step, lambda: drawn.append(draw()))
+        return drawn[0] if drawn else draw()
+
+    expected = draws_around(shuffled(), lambda batches, draw: (next(batches), draw())[1])
+    for step in range(40):
+        assert draws_around(Prefetcher(shuffled(), "cpu"), partial(interrupted, step)) == expected

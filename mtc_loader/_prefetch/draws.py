@@ -45,9 +45,10 @@ class Draws:
 
     def redo(self) -> None:
         """For a pass that goes on after all."""
-        undone, self._undone = self._undone, []
+        undone = self._undone
         if undone and self._move(undone[0].before, undone[-1].after):
             self._made = undone
+        self._undone = []
 
     def forget(self) -> None:
         self._known, self._made, self._undone = None, [], []

@@ -99,9 +99,6 @@ class Feed:
                 self._find_gate()
             elif not entry.read:
                 self._read(entry)
-            for draws in self.draws:
-                if entry.read:
-                    draws.after_draw(self.mailbox.posted + 1, self.mailbox.delivered)
             if self.source.is_tracked and entry.read and not entry.ended:
                 began = perf_counter()
                 self.history.record(self.mailbox.posted + 1)
@@ -159,10 +156,18 @@ class Feed:
         try:
             current.waiter = self
             entry.read_from(iterator)
+            self._note_draws()
         except Abandoned:
             return
+        except BaseException:  # After Ctrl-C, the next draw may be the user's.
+            self._note_draws()
+            raise
         finally:
             current.waiter = outer
+
+    def _note_draws(self) -> None:
+        for draws in self.draws:
+            draws.after_draw(self.mailbox.posted + 1, self.mailbox.delivered)
 
     def _find_gate(self) -> None:
         source = self.source

@@ -6,6 +6,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from types import GeneratorType
 from typing import Any
 
 import torch
@@ -162,6 +163,7 @@ class Pipeline:
         """Calls a method that moves the source. If that fails, nothing is dropped."""
         self._pause_all()
         forks.join_readers_of(self.source.iterable)
+        self._close_kept_generators()
         result = getattr(self.source.iterable, method)(*args, **kwargs)
         for read_ahead in passes_over(self.source.iterable):
             read_ahead.follow_move(method)
@@ -191,6 +193,13 @@ class Pipeline:
     def _pause_all(self) -> None:
         for read_ahead in passes_over(self.source.iterable):
             read_ahead.pause()
+
+    def _close_kept_generators(self) -> None:
+        """A plain loop ends its generator at the `break`. Later, a `finally` could undo a move."""
+        for read_ahead in self._passes:
+            is_generator = isinstance(read_ahead.feed.iterator, GeneratorType)
+            if is_generator and read_ahead.outlet() is None and read_ahead.close():
+                self._note_loss()
 
     def _note_loss(self) -> None:
         self._has_dropped = True
