@@ -16,11 +16,13 @@ from . import (
     contiguity,
     copies,
     costs,
+    jobs,
     lightning_fit,
     own_loader,
     rivals,
     saves,
     training,
+    whole_jobs,
     workers,
     workloads,
 )
@@ -41,8 +43,18 @@ SUITES = {
     "workers": workers.hand_off,
     "lightning": lightning_fit.fits,
     "training": training.steps,
+    "jobs": whole_jobs.races,
 }
-NEED_A_GPU = {"download", "latency", "scaling", "resources", "save", "lightning", "training"}
+NEED_A_GPU = {
+    "download",
+    "latency",
+    "scaling",
+    "resources",
+    "save",
+    "lightning",
+    "training",
+    "jobs",
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--suite", nargs="+", choices=[*SUITES, "all"], default=["upload"], help="default: upload")
     add("--workload", nargs="+", choices=workloads.BATCHES, help="for upload and workers")
+    add("--job", nargs="+", choices=jobs.JOBS, default=list(jobs.JOBS), help="for jobs")
     add("--device", help="default: the current GPU, or else the CPU")
     add("--rounds", type=int, default=5, help="turns for each rival (default: 5)")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -69,7 +82,9 @@ def _check(args: argparse.Namespace) -> Bench:
         raise ValueError("--chart needs matplotlib: pip install matplotlib")
     positive_int("--batches", args.batches)
     names = args.workload or list(workloads.BATCHES)
-    return Bench(resolve_device(args.device), positive_int("--rounds", args.rounds), names)
+    return Bench(
+        resolve_device(args.device), positive_int("--rounds", args.rounds), names, args.job
+    )
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 OURS = "mtc_loader"
+RESIDENT = "already on the GPU"
 
 
 @dataclass

@@ -20,6 +20,8 @@ class Bench:
     rounds: int
     #: The batch workloads to run.
     workloads: Sequence[str]
+    #: The whole jobs to run.
+    jobs: Sequence[str] = ()
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

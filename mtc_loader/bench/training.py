@@ -10,11 +10,10 @@ import torch
 from .. import Prefetcher
 from . import rivals, workloads
 from .copies import rotation
-from .table import OURS, Table
+from .table import OURS, RESIDENT, Table
 from .timing import Bench, gpu_stall
 
 Step = Callable[[Any], Any]
-RESIDENT = "already on the GPU"
 
 
 def steps(bench: Bench) -> Iterator[Table]:

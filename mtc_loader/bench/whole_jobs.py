@@ -1,0 +1,86 @@
+"""Whole training jobs: their best-practice loop, the same with us, and the ceiling."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from .. import Prefetcher
+from .jobs import JOBS, Job, Step
+from .table import OURS, RESIDENT, Table
+from .timing import Bench
+
+
+def races(bench: Bench) -> Iterator[Table]:
+    table = Table("Whole jobs", "ms a step", limits=(RESIDENT,))
+    for name in bench.jobs:
+        try:
+            job = JOBS[name]()
+        except ImportError as error:
+            print(f"Skipped {name}: it needs {error.name}.")
+            continue
+        table.rows[name] = race(bench, job)
+    yield table
+
+
+def race(bench: Bench, job: Job) -> dict[str, float]:
+    """Each round is an epoch of each way, and the first round is not counted."""
+    plain: Any = job.loader()
+    move, length, stream = partial(by_hand, bench.device), len(plain), torch.cuda.Stream()
+    ready = [move(batch) for batch in itertools.islice(plain, 4)]
+    with Prefetcher(job.loader(), bench.device) as ours:
+        ways: dict[str, Callable[[], Iterable[Any]]] = {
+            OURS: lambda: ours,
+            "best practice": lambda: (
+                _one_ahead(plain, move, stream) if job.side_stream else map(move, plain)
+            ),
+            RESIDENT: lambda: itertools.islice(itertools.cycle(ready), length),
+        }
+        laps = [
+            {name: _epoch(bench, batches(), job.step, length) for name, batches in ways.items()}
+            for _ in range(bench.rounds + 1)
+        ]
+    return {name: statistics.median(lap[name] for lap in laps[1:]) for name in ways}
+
+
+def by_hand(device: torch.device, batch: Any) -> Any:
+    """What a careful loop does with a batch."""
+    if hasattr(batch, "to"):
+        return batch.to(device, non_blocking=True)
+    if isinstance(batch, Mapping):
+        return {key: by_hand(device, value) for key, value in batch.items()}
+    if isinstance(batch, (list, tuple)):
+        items = [by_hand(device, item) for item in batch]
+        return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
+    return batch
+
+
+def _one_ahead(loader: Iterable[Any], move: Step, stream: torch.cuda.Stream) -> Iterator[Any]:
+    """The usual hand-written prefetcher, for batches that are lists of tensors."""
+    last = None
+    for batch in loader:
+        with torch.cuda.stream(stream):
+            moved = move(batch)
+        if last is not None:
+            yield last
+        torch.cuda.current_stream().wait_stream(stream)
+        for tensor in moved:
+            tensor.record_stream(torch.cuda.current_stream())
+        last = moved
+    yield last
+
+
+def _epoch(bench: Bench, batches: Iterable[Any], step: Step, length: int) -> float:
+    """The first third uses up what the workers had ready, and is not counted."""
+    first, began = length // 3, 0.0
+    for index, batch in enumerate(batches):
+        if index == first:
+            bench.synchronize()
+            began = perf_counter()
+        step(batch)
+    bench.synchronize()
+    return 1000 * (perf_counter() - began) / (length - first)
