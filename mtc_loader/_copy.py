@@ -50,7 +50,8 @@ def start_copy(
     """Starts moving every tensor in `data` to `device`. Each comes out as `.to(device)` gives it.
 
     Until `get()` has returned or `ready()` is true, do not write to the inputs, resize them or
-    move them to shared memory.
+    move them to shared memory. A GPU tensor on its way to the CPU is the exception: it arrives with
+    its values at the call, whatever the current stream does to it afterwards.
 
     Args:
         data: A tensor, a NumPy array, or any nesting of containers around them.

@@ -23,7 +23,9 @@ _SPARSE_PARTS = {
 
 def move(leaf: Any, device: torch.device, always_copy: bool, contiguous: bool, queue: bool) -> Any:
     if queue:  # A download, whose values the host must not read yet.
-        return (leaf.contiguous() if contiguous else leaf).to(device, non_blocking=True)
+        if not leaf.is_contiguous():  # PyTorch might close its gaps on the host, and wait for that.
+            leaf = leaf.contiguous() if contiguous else leaf.clone()
+        return leaf.to(device, non_blocking=True)
     if isinstance(leaf, np.ndarray):
         leaf = torch.from_numpy(np.array(leaf, dtype=leaf.dtype.newbyteorder("=")))
     if not isinstance(leaf, torch.Tensor):

@@ -100,6 +100,8 @@ def test_a_container_and_a_checkpoint_get_their_final_addresses(run):
         with scope(), tempfile.NamedTemporaryFile() as file:
             box = start_copy(Box(state["small"]), device).get()
             assert box.address == box.tensor.data_ptr()
+            for box in Prefetcher([Box(state["small"])] * 3, device):
+                assert box.address == box.tensor.data_ptr()
             torch.save(state, file.name)
             stall()
             assert_same(by_to(load(file.name, device), "cpu"), state)
@@ -120,16 +122,36 @@ def test_a_loop_inside_a_memory_pool_stays_bounded():
     run_script(script, "cuda:0")
 
 
-def test_outputs_stay_where_they_are_beside_a_pool_that_only_graphs_use():
+def test_a_second_get_is_ready_on_its_own_stream(run):
+    run("""
+        side, seen = torch.cuda.Stream(), torch.empty(MIB, device=device)
+        for k, milliseconds in enumerate((1, 1, 300)):
+            handle = start_copy(torch.full((MIB,), float(k)), device)
+            eventually(handle.ready)
+            stall(milliseconds=milliseconds)
+            with scope():
+                handle.get()
+                with torch.cuda.stream(side):
+                    seen.copy_(handle.get())
+            torch.cuda.synchronize()
+        assert seen.eq(2).all()
+    """)
+
+
+def test_outputs_move_only_while_some_thread_is_inside_a_pool():
     script = """
-        pool, x = torch.cuda.MemPool(), torch.ones(3, device=device)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool.id):
-            y = x * 2
-        start_copy(torch.ones(3), device).get()
-        before = torch.cuda.memory_stats()["allocation.all.allocated"]
-        start_copy(torch.ones(3), device).get()
-        assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
+        def allocations():
+            before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+            start_copy(torch.ones(3), device).get()
+            return torch.cuda.memory_stats()["allocation.all.allocated"] - before
+
+        from concurrent.futures import ThreadPoolExecutor
+        torch.cuda.init()
+        pool = torch.cuda.MemPool()
+        assert allocations() == 1
+        with torch.cuda.use_mem_pool(pool), ThreadPoolExecutor(1) as other:
+            assert other.submit(allocations).result() == 2
+        assert allocations() == 1
     """
     run_script(script, "cuda:0")
 

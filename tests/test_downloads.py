@@ -99,7 +99,7 @@ def test_a_leaf_with_a_gradient_is_queued_too_and_keeps_its_graph(contiguous):
     weight = torch.nn.Parameter(torch.rand(3, 4, device="cuda"))
     for milliseconds in (1, 1000):
         stalled = stall(milliseconds=milliseconds)
-        batch = [weight.sum() * milliseconds, weight.t(), weight, weight[:, ::2]]
+        batch = [weight.sum() * milliseconds, weight.t(), weight, weight[:, ::2].t()]
         handle = start_copy(batch, "cpu", contiguous=contiguous)
         assert milliseconds == 1 or not (stalled.query() or handle.ready())
         results = handle.get()

@@ -64,7 +64,7 @@ class Device {
   // Once freed, the storage is not reused before `stream` has done what is queued by then.
   virtual void use_on(const c10::Storage& storage, c10::Stream stream) = 0;
 
-  // Whether use_on() can be relied on just now, on this thread. See Note [Moving outputs].
+  // Whether use_on() can be relied on just now. See Note [Moving outputs].
   virtual bool tracks_use() { return true; }
 
   virtual void copy(std::byte* into, const std::byte* from, int64_t bytes, c10::Stream stream) = 0;

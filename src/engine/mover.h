@@ -25,6 +25,8 @@ class Mover {
 
   void add(const c10::Storage& storage);
   void flush();
+  // After flush(): follows all copies. Null if there were none.
+  const EventPtr& copied() const { return copied_; }
 
  private:
   struct Move {
@@ -37,6 +39,7 @@ class Mover {
   CopyQueue copies_;
   std::vector<Move> moves_;
   int64_t bytes_ = 0;
+  EventPtr copied_;
 };
 
 }  // namespace mtc

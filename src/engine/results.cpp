@@ -91,6 +91,9 @@ void Results::for_each_storage(Visit visit) const {
 }
 
 void Results::use_on(const DeviceStream& consumer) const {
+  if (moved_ && !moved_->done()) {
+    consumer.device->wait(consumer.stream, *moved_);
+  }
   if (!consumer.device->is_host()) {
     for_each_storage([&](const c10::Storage& storage) { memory().use_on(storage, consumer); });
   }
@@ -105,6 +108,7 @@ void Results::move_to(const DeviceStream& consumer) {
   Mover mover(consumer, fresh_.pool());
   for_each_storage([&](const c10::Storage& storage) { mover.add(storage); });
   mover.flush();
+  moved_ = mover.copied();
   fresh_ = FreshMemory(consumer.stream);
 }
 

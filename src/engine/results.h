@@ -43,6 +43,7 @@ class Results {
 
   std::shared_ptr<const OutputMemory> given_;
   FreshMemory fresh_;
+  EventPtr moved_;
   RecycledVector<c10::Storage> buffers_;
   RecycledVector<c10::Storage> scattered_;
   RecycledVector<at::TensorBase> tensors_;

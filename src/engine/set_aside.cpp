@@ -2,6 +2,8 @@
 
 #include <c10/util/Exception.h>
 
+#include <new>
+
 #include "engine/copy_queue.h"
 #include "plan/limits.h"
 
@@ -40,6 +42,8 @@ std::vector<c10::Storage> set_aside(Request& request) {
       }
     }
   } catch (const c10::OutOfMemoryError&) {
+    return {};
+  } catch (const std::bad_alloc&) {
     return {};
   }
   for (size_t index = 0; index < copies.size(); ++index) {

@@ -91,10 +91,12 @@ class CudaDevice final : public Device {
     const int64_t rounded = round_up(bytes, kGranuleBytes);
     auto* allocator = c10::cuda::CUDACachingAllocator::get();
     const bool bypass = bytes > 0 && is_lane(stream) && allocator->name() == "cudaMallocAsync";
-    return {c10::Storage::use_byte_size_t(), c10::SymInt(bytes),
-            bypass ? LaneMemory::allocate(rounded, index_, handle_of(stream))
-                   : allocator->allocate(rounded),
-            allocator, true};
+    c10::DataPtr data = bypass ? LaneMemory::allocate(rounded, index_, handle_of(stream))
+                               : allocator->allocate(rounded);
+    // PyTorch passes on whatever a pluggable allocator returns.
+    TORCH_CHECK_WITH(OutOfMemoryError, data.get() != nullptr || bytes == 0,
+                     "the GPU has no memory for ", bytes, " bytes");
+    return {c10::Storage::use_byte_size_t(), c10::SymInt(bytes), std::move(data), allocator, true};
   }
 
   void use_on(const c10::Storage& storage, c10::Stream stream) override {
@@ -107,9 +109,7 @@ class CudaDevice final : public Device {
   // A pluggable allocator may ignore recordStream. Inside use_mem_pool, PyTorch's own holds every
   // such block back until the scope ends, and then forgets the stream.
   bool tracks_use() override {
-    const Scope scope(index_);
-    return c10::cuda::CUDACachingAllocator::name() == "native" &&
-           !allocates_from_users_pool(index_);
+    return c10::cuda::CUDACachingAllocator::name() == "native" && !users_pool_may_be_active(index_);
   }
 
   void copy(std::byte* into, const std::byte* from, int64_t bytes, c10::Stream stream) override {

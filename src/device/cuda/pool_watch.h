@@ -4,8 +4,8 @@
 
 namespace mtc::cuda {
 
-// Whether the calling thread is inside `torch.cuda.use_mem_pool` for this device, which is current.
-// It needs PyTorch's own caching allocator, and is cheap unless a pool's users have just changed.
-bool allocates_from_users_pool(c10::DeviceIndex device);
+// Whether some thread may be inside `torch.cuda.use_mem_pool` for this device. A pool that graphs
+// were captured in looks the same. It needs PyTorch's own caching allocator, and is cheap.
+bool users_pool_may_be_active(c10::DeviceIndex device);
 
 }  // namespace mtc::cuda
