@@ -53,7 +53,6 @@ add_library(mtc_core OBJECT
   src/plan/gather.cpp
   src/plan/layout.cpp
   src/plan/leaf.cpp
-  src/plan/recycled.cpp
   src/plan/slices.cpp
   src/plan/stream_copy.cpp
   src/plan/strides.cpp

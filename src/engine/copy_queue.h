@@ -1,8 +1,9 @@
 #pragma once
 
+#include <vector>
+
 #include "device/device.h"
 #include "plan/limits.h"
-#include "plan/recycled.h"
 
 namespace mtc {
 
@@ -29,7 +30,7 @@ class CopyQueue {
 
  private:
   DeviceStream where_;
-  RecycledVector<Range> small_;
+  std::vector<Range> small_;
 };
 
 }  // namespace mtc

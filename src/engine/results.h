@@ -44,9 +44,9 @@ class Results {
   std::shared_ptr<const OutputMemory> given_;
   FreshMemory fresh_;
   EventPtr moved_;
-  RecycledVector<c10::Storage> buffers_;
-  RecycledVector<c10::Storage> scattered_;
-  RecycledVector<at::TensorBase> tensors_;
+  std::vector<c10::Storage> buffers_;
+  std::vector<c10::Storage> scattered_;
+  std::vector<at::TensorBase> tensors_;
 };
 
 }  // namespace mtc

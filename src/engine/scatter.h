@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "engine/device_work.h"
-#include "plan/recycled.h"
 
 namespace mtc {
 
@@ -19,7 +18,7 @@ class Scatter final : public DeviceWork {
 
  private:
   std::vector<c10::Storage> carriers_;
-  RecycledVector<Range> ranges_;
+  std::vector<Range> ranges_;
 };
 
 }  // namespace mtc

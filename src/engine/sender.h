@@ -41,7 +41,7 @@ class Sender {
     DeviceStream lane;
     EventPtr end;
     // Small downloads, launched together.
-    RecycledVector<Range> gathers;
+    std::vector<Range> gathers;
   };
 
   UsedLane* find(const DeviceStream& lane);

@@ -46,7 +46,7 @@ void Stager::plan(std::span<std::byte* const> buffers, int threads) {
   buffers_ = buffers;
   const size_t open_parts = pool_->most_to_fill() * pool_->block_bytes() / kPartBytes;
   stores_ = stores_for(std::min({static_cast<size_t>(threads), slices_.all_parts(), open_parts}));
-  loads_ = RecycledVector<Load>(slices_.size());
+  loads_ = std::vector<Load>(slices_.size());
 }
 
 Stores Stager::stores_for(size_t threads) const {

@@ -71,7 +71,7 @@ class Stager {
   Stores stores_ = Stores::kStreaming;
   Slices slices_;
   std::span<std::byte* const> buffers_;
-  RecycledVector<Load> loads_;
+  std::vector<Load> loads_;
   EventPtr only_slice_sent_;
 };
 

@@ -9,9 +9,8 @@
 #include <new>
 #include <span>
 
+#include "engine/spares.h"
 #include "plan/limits.h"
-#include "plan/recycled.h"
-#include "plan/spares.h"
 
 namespace mtc {
 namespace {
@@ -65,7 +64,7 @@ class TensorMaker::Slab {
   static Slab* take(size_t cells) {
     auto* slab = static_cast<Slab*>(cells == max_cells() ? take_spare(spares) : nullptr);
     if (slab == nullptr) {
-      return new (take_recycled(bytes_for(cells))) Slab(cells);
+      return new (::operator new(bytes_for(cells))) Slab(cells);
     }
     for (const Cell& cell : slab->cells().first(kCellsAhead)) {
       cell.prefetch();
@@ -81,7 +80,7 @@ class TensorMaker::Slab {
       return;
     }
     std::ranges::destroy(cells());
-    recycle(this, bytes_for(cells_));
+    ::operator delete(this);
   }
 
  private:

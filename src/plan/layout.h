@@ -44,7 +44,7 @@ class Layout {
   bool append(uint32_t buffer, uint32_t index, const Leaf& leaf, const Options& options);
 
   std::vector<Buffer> buffers_;
-  RecycledVector<Place> places_;
+  std::vector<Place> places_;
 };
 
 }  // namespace mtc

@@ -6,8 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
-
-#include "plan/recycled.h"
+#include <vector>
 
 namespace mtc {
 
@@ -82,8 +81,8 @@ class LeafList {
   void append_dims(c10::IntArrayRef values);
   bool append_strides(const ArrayView& array, const Leaf& leaf, bool row_major);
 
-  RecycledVector<Leaf> leaves_;
-  RecycledVector<int64_t> dims_;
+  std::vector<Leaf> leaves_;
+  std::vector<int64_t> dims_;
   size_t dims_used_ = 0;
 };
 

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "plan/layout.h"
 #include "plan/leaf.h"
@@ -53,7 +54,7 @@ class Slices {
   // Of the latest slice.
   int64_t capacity_ = 0;
   int64_t used_ = 0;
-  RecycledVector<Span> spans_;
+  std::vector<Span> spans_;
   c10::SmallVector<size_t, 8> first_spans_;  // of each part
   c10::SmallVector<size_t, 1> first_parts_;  // of each slice
 };

@@ -2,9 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "engine/results.h"
-#include "plan/recycled.h"
 #include "python/hooks.h"
 #include "sources/block.h"
 
@@ -26,7 +26,7 @@ class Tree {
   // The reference lasts until the next call.
   Node& add(py::handle key);
   Node& operator[](size_t node) { return nodes_[node]; }
-  const RecycledVector<Node>& nodes() const { return nodes_; }
+  const std::vector<Node>& nodes() const { return nodes_; }
   void reserve(size_t nodes) { nodes_.reserve(nodes); }
 
   // The keys and positions that lead to a node. The nodes after it need not exist.
@@ -43,7 +43,7 @@ class Tree {
  private:
   class Rebuilder;
 
-  RecycledVector<Node> nodes_;
+  std::vector<Node> nodes_;
 };
 
 }  // namespace mtc

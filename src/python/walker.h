@@ -16,11 +16,11 @@ namespace mtc {
 
 // What keeps the leaves' memory alive. Letting go of it can take the GIL.
 struct Sources {
-  RecycledVector<py::object> tensors;
-  RecycledVector<py::object> arrays;
+  std::vector<py::object> tensors;
+  std::vector<py::object> arrays;
   std::shared_ptr<Slot> slot;
   // The tensors' memory, for a copy that outlives its call: `tensor.data = ...` would free it.
-  RecycledVector<c10::Storage> storages;
+  std::vector<c10::Storage> storages;
 };
 
 // The arrays of a batch by route, and the bytes of those that the engine moves.

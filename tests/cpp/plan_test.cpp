@@ -5,7 +5,6 @@
 #include <thread>
 
 #include "plan/gather.h"
-#include "plan/recycled.h"
 #include "plan/route.h"
 #include "plan/stream_copy.h"
 
@@ -28,22 +27,6 @@ TEST(Route, FollowsSizeDeviceAndKind) {
   EXPECT_EQ(choose_route({.device = {c10::kCUDA, 1}}, gpu, {}), Route::kOwnTo);
   EXPECT_EQ(choose_route({.device = gpu.device}, gpu, {}), Route::kUntouched);
   EXPECT_EQ(choose_route({}, {.always_copy = true}, {}), Route::kPacked);
-}
-
-TEST(Recycled, NeverLendsOneBlockTwice) {
-  const auto churn = [](uint8_t mark) {
-    std::minstd_rand random(mark);
-    std::vector<RecycledVector<uint8_t>> held(8);
-    for (int turn = 0; turn < 1000; ++turn) {
-      RecycledVector<uint8_t>& table = held[random() % held.size()];
-      ASSERT_EQ(std::ranges::count(table, mark), std::ssize(table));
-      const size_t most = size_t{1} << (random() % 21);
-      table = RecycledVector<uint8_t>(random() % most, mark);
-    }
-  };
-  const std::jthread first(churn, 1);
-  const std::jthread second(churn, 2);
-  churn(3);
 }
 
 TEST(StreamCopy, CopiesExactlyItsRangeAtAnyAlignment) {
