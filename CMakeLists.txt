@@ -97,10 +97,14 @@ if(MTC_EXTENSION)
     src/python/module.cpp
     src/python/pacer.cpp
     src/python/prefetch_bindings.cpp
+    src/python/record.cpp
+    src/python/rows.cpp
     src/python/runtime.cpp
     src/python/state_copy.cpp
     src/python/tensor_object.cpp
     src/python/thread_state.cpp
+    src/python/totals.cpp
+    src/python/treatments.cpp
     src/python/tree.cpp
     src/python/walker.cpp)
   # The walk calls across files for every leaf.

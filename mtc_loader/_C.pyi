@@ -8,13 +8,27 @@ tbb_version: str
 
 class Spec:
     def __init__(
-        self, device: torch.device, always_copy: bool, options: dict[str, Any], /
+        self, device: torch.device, always_copy: bool, options: dict[str, Any], /, pins: bool = ...
     ) -> None: ...
 
 class Treatment:
     UNTOUCHED: ClassVar[Treatment]
     NUMPY: ClassVar[Treatment]
     OWN_TO: ClassVar[Treatment]
+
+class RecordKind:
+    NAMED_TUPLE: ClassVar[RecordKind]
+    DATACLASS: ClassVar[RecordKind]
+    ORDERED_DICT: ClassVar[RecordKind]
+
+class Record:
+    def __init__(
+        self, kind: RecordKind, names: tuple[str, ...], opener: Callable[[Any], Any], /
+    ) -> None: ...
+
+class Rows:
+    @staticmethod
+    def of(tables: tuple[Any, ...], rows: list[Any], /) -> list[Rows] | None: ...
 
 class Copy:
     def send(self) -> None: ...
@@ -38,7 +52,7 @@ class SlotFile:
     def slot_bytes(self) -> int: ...
     def pinned_bytes(self) -> int: ...
     def pack(
-        self, batch: Any, spec: Spec, holes: list[torch.Tensor], /
+        self, batch: Any, spec: Spec, holes: list[torch.Tensor], even_empty: bool, /
     ) -> tuple[Slot | None, list[Any], list[memoryview | None]]: ...
     def redeem(self, slot: int, owner: int, /) -> Slot: ...
 
@@ -62,6 +76,9 @@ class Entry:
     error: BaseException | None
     start_seconds: float
     state_seconds: float
+    sources_own_seconds: float
+    @property
+    def source_seconds(self) -> float: ...
     @property
     def ended(self) -> bool: ...
     @property
@@ -77,6 +94,8 @@ class Totals:
     def batches(self) -> int: ...
     @property
     def wait_seconds(self) -> float: ...
+    @property
+    def own_to_types(self) -> set[str]: ...
 
 class Mailbox:
     def __init__(
@@ -92,6 +111,8 @@ class Mailbox:
     def clear(self) -> None: ...
     @property
     def streaming(self) -> bool: ...
+    @property
+    def totals(self) -> Totals: ...
     @property
     def size(self) -> int: ...
     @property
@@ -111,10 +132,12 @@ class TorchThreadState:
     def run(self, function: Callable[[], None], /) -> None: ...
 
 def set_hooks(
-    classify: Callable[[type, bool], Treatment | Callable[[Any], Any]],
-    move: Callable[[Any, torch.device, bool, bool, bool], Any],
+    classify: Callable[[type, bool], Treatment | Record | Callable[[Any], Any]],
+    move: Callable[[Any, torch.device, bool, bool, bool, bool], Any],
     use_on_current_stream: Callable[[Any, bool], None],
     blame: Callable[[list[Any], BaseException], BaseException],
+    field: Callable[[str], str],
+    pin: Callable[[Any, bool], Any],
     /,
 ) -> None: ...
 def copy_batch(

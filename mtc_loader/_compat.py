@@ -58,6 +58,19 @@ def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     return None if None in methods else [method() for method in methods]
 
 
+def flattens_whole(index: object) -> bool:
+    """For PyG's indices: whether `__tensor_flatten__` names every tensor that `.to()` moves."""
+    caches = _find(index, "_T_index", ())
+    return _has(index, "__tensor_flatten__") and all(cache is None for cache in caches)
+
+
+def shared_bytes(count: int) -> torch.Tensor:
+    """A new tensor that a worker can send without another copy, as `default_collate` makes it."""
+    new_shared = _find(torch.UntypedStorage, "_new_shared")
+    storage = new_shared(count) if new_shared else torch.UntypedStorage(count)
+    return torch.empty(0, dtype=torch.uint8).set_(storage)
+
+
 def keep_gpu_busy(cycles: int) -> None:
     """Occupies the current stream, for a time in proportion to `cycles`."""
     if sleep := _find(torch.cuda, "_sleep"):
@@ -179,13 +192,53 @@ def pipe_of(queue: object) -> Any:
     return _find(queue, "_reader") if type(queue) is multiprocessing.queues.Queue else None
 
 
+def wrap_fetcher(iterator: Any, wrap: Callable[[Any], Any]) -> Any:
+    """Puts `wrap(fetcher)` around what makes batches for an iterator without workers, or is None.
+
+    The iterator calls `fetch(indices)`, pins what it gets if it pins at all, and returns that.
+    """
+    fetcher = _find(iterator, "_dataset_fetcher") if is_workerless_iterator(iterator) else None
+    if not _has(fetcher, "fetch"):
+        return None
+    wrapper = iterator._dataset_fetcher = wrap(fetcher)
+    return wrapper
+
+
+def loaders_pinning() -> Callable[[Any], Any] | None:
+    """The function that a DataLoader pins its batches with."""
+    return _find(torch.utils.data, "_utils.pin_memory.pin_memory")  # type: ignore[no-any-return]
+
+
 def take_over_pinning(iterator: Any) -> Callable[[Any], Any] | None:
     """Stops an iterator without workers from pinning. Returns the function that it pinned with."""
-    pin = _find(torch.utils.data, "_utils.pin_memory.pin_memory")
+    pin = loaders_pinning()
     if pin is None or not is_workerless_iterator(iterator) or not _find(iterator, "_pin_memory"):
         return None
     iterator._pin_memory = False
-    return pin  # type: ignore[no-any-return]
+    return pin
+
+
+# torchdata's nodes
+
+MAPPERS_CONTEXT = "_mp_context"
+
+
+def process_mapper(node: object) -> Any:
+    """The part of a ParallelMapper that starts processes from its `MAPPERS_CONTEXT`, or None."""
+    cls = loaded("torchdata.nodes.map", "_ParallelMapperImpl")
+    for path in ("_it", "_it.source"):
+        part = _find(node, path)
+        if type(part) is cls and part.method == "process" and _has(part, MAPPERS_CONTEXT):
+            return part
+    return None
+
+
+def mapper_arguments(target: Any, args: tuple[Any, ...]) -> dict[str, Any] | None:
+    """The arguments of such a process by name. It puts what `udf` returns into a queue, unread."""
+    loop = loaded("torchdata.nodes._apply_udf", "_apply_udf")
+    names = list(inspect.signature(loop).parameters) if loop and loop is target else []
+    is_known = len(names) == len(args) and "udf" in names
+    return dict(zip(names, args, strict=True)) if is_known else None
 
 
 # Lightning and Fabric

@@ -1,6 +1,8 @@
 """What the C++ walk asks Python for: leaves that move themselves, and errors with a path."""
 
 import copy
+import functools
+import inspect
 import weakref
 from typing import Any
 
@@ -8,9 +10,9 @@ import numpy as np
 import torch
 
 from . import _compat
-from ._containers import classify
+from ._containers import classify_for_walk
 from ._extension import _C
-from ._paths import format_path
+from ._paths import Field, format_path
 
 _KEPT_ERROR_TYPES = (torch.OutOfMemoryError, MemoryError, TypeError, ValueError)
 _SPARSE_PARTS = {
@@ -21,22 +23,55 @@ _SPARSE_PARTS = {
 }
 
 
-def move(leaf: Any, device: torch.device, always_copy: bool, contiguous: bool, queue: bool) -> Any:
-    if queue:  # A download, whose values the host must not read yet.
+def move(
+    leaf: Any, device: torch.device, always_copy: bool, contiguous: bool, pins: bool, queue: bool
+) -> Any:
+    """With `pins`, the leaf's loader has left pinning to us. With `queue`, it is a download whose
+    values the host reads only after an event."""
+    if queue:
         if not leaf.is_contiguous():  # PyTorch might close its gaps on the host, and wait for that.
             leaf = leaf.contiguous() if contiguous else leaf.clone()
         return leaf.to(device, non_blocking=True)
     if isinstance(leaf, np.ndarray):
         leaf = torch.from_numpy(np.array(leaf, dtype=leaf.dtype.newbyteorder("=")))
+    # A blocking copy waits for all that the step has queued, once for every tensor.
+    may_queue = pins and device.type == "cuda"
     if not isinstance(leaf, torch.Tensor):
+        cls: type = type(leaf)
+        options = {"non_blocking": True} if may_queue and _offers_non_blocking(cls) else {}
         # Many a `.to()` works in place, and some of those return nothing.
         clone = copy.copy(leaf)
-        moved = clone.to(device)
+        moved = clone.to(device, **options)
         return clone if moved is None else moved
-    tensor = leaf.to(device)
+    if may_queue and _has_pinned_copy(leaf):
+        tensor = leaf.pin_memory().to(device, non_blocking=True)
+    else:
+        tensor = leaf.to(device)
     if contiguous and tensor.layout == torch.strided:
         tensor = tensor.contiguous()
     return leaf.to(device, copy=True) if always_copy and tensor is leaf else tensor
+
+
+@functools.lru_cache(maxsize=1024)
+def _offers_non_blocking(cls: Any) -> bool:
+    try:
+        return "non_blocking" in inspect.signature(cls.to).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def _has_pinned_copy(tensor: torch.Tensor) -> bool:
+    """Whether pinning gives the same tensor in new memory, which no source can refill."""
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_dense and tensor.is_cpu and not tensor.requires_grad and not tensor.is_pinned()
+
+
+def pin(leaf: Any, moves: bool) -> Any:
+    """Pins what came beside a worker's block, as its loader would have. `move` pins a tensor."""
+    pin_memory = _compat.loaders_pinning()
+    if pin_memory is None or (moves and isinstance(leaf, torch.Tensor)):
+        return leaf
+    return pin_memory(leaf)
 
 
 def use_on_current_stream(leaf: Any, tracked: bool, levels: int = 8) -> None:
@@ -85,4 +120,4 @@ def blame(path: list[Any], cause: BaseException) -> BaseException:
 
 
 def install() -> None:
-    _C.set_hooks(classify, move, use_on_current_stream, blame)
+    _C.set_hooks(classify_for_walk, move, use_on_current_stream, blame, Field, pin)

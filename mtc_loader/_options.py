@@ -110,7 +110,8 @@ class PrefetchOptions(Options, total=False):
             None,
             _choice,
             "Whether a thread of ours reads the source. None means yes, except for a DataLoader "
-            "without workers, whose dataset may hold thread-bound handles.",
+            "without workers, whose dataset may hold thread-bound handles, and for a list of "
+            "batches that are measured to be quicker without.",
         ),
     ]
     pack_in_workers: Annotated[
@@ -177,5 +178,5 @@ def takes(kind: type, **defaults: Any) -> Callable[[FunctionT], FunctionT]:
 
 
 @functools.cache
-def default_spec(device: torch.device, always_copy: bool) -> _C.Spec:
-    return _C.Spec(device, always_copy, check(Options, {}))
+def default_spec(device: torch.device, always_copy: bool, pins: bool = False) -> _C.Spec:
+    return _C.Spec(device, always_copy, check(Options, {}), pins)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 
 import pytest
 import torch
@@ -97,6 +98,25 @@ def test_the_benchmark_times_the_users_loader():
     done = run_python("-m", "mtc_loader.bench", "--loader", "test_examples:own_loader")
     assert "20 batches" in done.stdout
     assert "bottleneck" in done.stdout
+
+
+def own_step(batch):
+    assert batch.is_cuda == torch.cuda.is_available()
+    time.sleep(0.002)
+
+
+def test_the_benchmark_times_the_users_step_beside_its_ceiling(tmp_path):
+    names = ["--loader", "test_examples:own_loader", "--step", "test_examples:own_step"]
+    run_python("-m", "mtc_loader.bench", *names, "--json", tmp_path / "out.json")
+    row = json.loads((tmp_path / "out.json").read_text())["tables"][0]["rows"]["steady"]
+    assert list(row) == ["mtc_loader", "non_blocking", "already on the GPU"]
+    assert min(row.values()) >= 2
+
+
+def test_the_benchmarks_rivals_through_workers_give_the_right_batch():
+    suites = ["--suite", "workers", "records", "--workload", "tokens", "--rounds", 1]
+    output = run_python("-m", "mtc_loader.bench", *suites).stdout
+    assert all(name in output for name in ("one buffer", "sending nothing", "named tuples"))
 
 
 @pytest.mark.gpu

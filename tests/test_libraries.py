@@ -1,5 +1,6 @@
 """Containers of other libraries, with the real ones."""
 
+import numpy as np
 import pytest
 import torch
 from support import assert_same, library, run_script, send, send_counting
@@ -78,3 +79,53 @@ def test_torchvision_tensors_keep_class_and_metadata(device, way):
     results = send_packed(batch, device, way, tensors=2)
     assert_same(results, [tensor.to(device) for tensor in batch])
     assert vars(results[0]) == vars(boxes)
+
+
+@pytest.mark.parametrize("batched", [True, False])
+def test_a_meta_tensor_keeps_class_and_metadata(device, way, batched):
+    data = library("monai.data")
+    image = data.MetaTensor(torch.rand(1, 4, 4, 4), affine=torch.eye(4) * 2, meta={"name": "a"})
+    image.push_applied_operation({"class": "Flip"})
+    image = data.list_data_collate([image, image]) if batched else image
+    (result,) = send_packed([image], device, way, tensors=1)
+    expected = image.to(device)
+    assert type(result) is type(expected)
+    assert_same(result.as_tensor(), expected.as_tensor())
+    assert_same(*(dict(sorted(vars(each).items())) for each in (result, expected)))
+    if not batched and result is not image:
+        assert result.meta is not image.meta
+
+
+def test_a_meta_tensor_loses_its_metadata_where_monai_tracks_none(device, monkeypatch):
+    data = library("monai.data")
+    image = data.MetaTensor(torch.rand(3))
+    monkeypatch.setattr(data.meta_obj, "_TRACK_META", False)
+    assert_same(send([image], device, "prefetcher"), [image.to(device, copy=True)])
+
+
+@pytest.mark.parametrize("caches", [0, 1, 2])
+def test_graph_indices_keep_their_order_and_caches(device, way, caches):
+    pyg = library("torch_geometric")
+    edges = pyg.EdgeIndex([[0, 1, 1], [1, 0, 2]], sparse_size=(3, 3), sort_order="row")
+    index = pyg.Index([0, 1, 1], dim_size=3, is_sorted=True).fill_cache_()
+    if caches:
+        edges.fill_cache_(no_transpose=caches == 1)
+    results = send_packed([edges, index], device, way, tensors=[3, 4, 2][caches])
+    for result, source in zip(results, (edges, index), strict=True):
+        assert type(result) is type(source)
+        pair = result, source.to(device, copy=way != "start_copy")
+        names = sorted(vars(pair[0]) | vars(pair[1]))
+        assert_same(*({name: getattr(each, name) for name in names} for each in pair))
+
+
+def test_mmengines_elements_move_what_their_own_to_moves(device, way):
+    structures = library("mmengine.structures")
+    boxes = torch.rand(2, 4)
+    instances = structures.InstanceData(boxes=boxes, masks=np.ones(2), parts=list(boxes))
+    sample = structures.BaseDataElement(metainfo={"scale": torch.ones(2)}, instances=instances)
+    result = send_packed(sample, device, way, tensors=1)
+    expected = sample.to(device)
+    assert (type(result), type(result.instances)) == (type(sample), type(instances))
+    assert_same(result.metainfo, expected.metainfo)
+    assert_same(*(sorted(each.instances.items()) for each in (result, expected)))
+    assert sample.instances.boxes is boxes

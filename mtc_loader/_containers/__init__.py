@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from .._extension import _C
-from . import libraries, registered, standard
+from . import libraries, records, registered, standard
 from .protocol import Opener
 
 T = TypeVar("T")
@@ -20,26 +20,48 @@ def register_container(
     cls: type[T],
     flatten: Callable[[T], tuple[Iterable[Any], Any]],
     unflatten: Callable[[list[Any], Any], T],
+    *,
+    subclasses: bool = False,
 ) -> None:
     """Teaches the library a container, so that its tensors are packed with all the others.
 
     Args:
-        cls: The exact type. A later registration replaces an earlier one.
+        cls: The type, which may be a tensor subclass. A later registration replaces an earlier one.
         flatten: `flatten(obj)` returns `(children, context)`.
         unflatten: `unflatten(children, context)` returns a new object from the moved children.
+        subclasses: Use these for its subclasses too, unless a nearer class is registered. The
+            context must then tell `unflatten` which class to make.
     """
     if not isinstance(cls, type):
         raise TypeError(f"cls must be a class, got {cls!r}")
     if cls in (list, tuple, dict, torch.Tensor, str, bytes, int, float, bool, type(None)):
         raise ValueError(f"{cls.__name__} is built in, and cannot be registered")
+    if cls is object and subclasses:
+        raise ValueError("object cannot be registered with its subclasses, which are everything")
     if not callable(flatten) or not callable(unflatten):
         raise TypeError("flatten and unflatten must be callable")
     registered.REGISTRY[cls] = (flatten, unflatten)
-    opaque_types.discard(cls)
+    (registered.INHERITED.add if subclasses else registered.INHERITED.discard)(cls)
+    opaque_types.clear()
+
+
+def classify_for_walk(cls: type, in_worker: bool) -> _C.Treatment | _C.Record | Opener:
+    """The same as `classify`, but a record is described for C++."""
+    record = records.record_of(cls)
+    # Each of these can come true after the record has been described.
+    if (
+        record is None
+        or hasattr(cls, "to")
+        or registered.owner_of(cls)
+        or (cls not in standard.EXACT_TYPES and registered.is_pytree_node(cls))
+        or (in_worker and standard.pickles_its_own_way(cls))
+    ):
+        return classify(cls, in_worker)
+    return record
 
 
 def classify(cls: type, in_worker: bool = False) -> _C.Treatment | Opener:
-    if cls in registered.REGISTRY:
+    if registered.owner_of(cls):
         return registered.open_registered
     if cls is np.ndarray or cls is np.memmap:
         return _C.Treatment.NUMPY

@@ -11,10 +11,11 @@ from torch.nn.utils.rnn import PackedSequence
 from .._compat import loaded
 from .._extension import _C
 from .._paths import Field
+from . import subclasses
 from .protocol import Opener, Parts
 from .standard import open_record
 
-_TV_TENSORS = ("Image", "Mask", "Video", "BoundingBoxes", "KeyPoints")
+_DATA_ELEMENTS = "mmengine.structures.base_data_element"
 _HUGGING_FACE_MOVERS = (
     ("transformers.tokenization_utils_base", "BatchEncoding.to"),
     ("transformers.feature_extraction_utils", "BatchFeature.to"),
@@ -22,10 +23,8 @@ _HUGGING_FACE_MOVERS = (
 
 
 def treatment_of(cls: type) -> _C.Treatment | Opener | None:
-    if any(cls is loaded("torchvision.tv_tensors", name) for name in _TV_TENSORS):
-        return _open_tv_tensor
     if issubclass(cls, torch.Tensor):
-        return _C.Treatment.OWN_TO
+        return subclasses.treatment_of(cls)
     if cls is loaded("tensordict", "TensorDict"):
         return _open_tensordict
     is_collection = loaded("tensordict", "is_tensor_collection")
@@ -37,6 +36,11 @@ def treatment_of(cls: type) -> _C.Treatment | Opener | None:
         return partial(open_record, UserDict)
     if mover and mover is loaded("torch_geometric.data.data", "BaseData.to"):
         return _open_graph
+    if mover and all(
+        getattr(cls, name, None) is loaded(_DATA_ELEMENTS, f"BaseDataElement.{name}")
+        for name in ("to", "new", "__init__")
+    ):
+        return _open_data_element
     return _open_packed_sequence if cls is PackedSequence else None
 
 
@@ -51,21 +55,6 @@ def _open_packed_sequence(sequence: PackedSequence) -> Parts:
 def _rebuild_packed_sequence(sizes: list[int], children: list[Any], _device: object) -> Any:
     data, *indices = children
     return PackedSequence._make([data, torch.tensor(sizes, device="cpu"), *indices])
-
-
-def _open_tv_tensor(tensor: torch.Tensor) -> Parts | _C.Treatment:
-    if tensor.requires_grad:
-        return _C.Treatment.OWN_TO
-    rebuild = partial(_rebuild_tv_tensor, type(tensor), dict(vars(tensor)))
-    return [tensor.as_subclass(torch.Tensor)], None, rebuild
-
-
-def _rebuild_tv_tensor(
-    cls: type, metadata: dict[str, Any], children: list[Any], _device: object
-) -> Any:
-    tensor = children[0].as_subclass(cls)
-    vars(tensor).update(metadata)
-    return tensor
 
 
 def _open_tensordict(tensors: Any) -> Parts:
@@ -110,3 +99,25 @@ def _rebuild_graph(
     for (index, key), child in zip(places, children, strict=True):
         stores[index][key] = child
     return shell
+
+
+def _open_data_element(element: Any) -> Parts:
+    """mmengine moves the values that have a `.to()`, and looks into no list or array."""
+    data = dict(element.items())
+    names = [name for name, value in data.items() if hasattr(value, "to")]
+    children = [data.pop(name) for name in names]
+    rebuild = partial(_rebuild_data_element, type(element), element.metainfo, data, names)
+    return children, list(map(Field, names)), rebuild
+
+
+def _rebuild_data_element(
+    cls: Any,
+    metainfo: dict[str, Any],
+    unmoved: dict[str, Any],
+    names: list[str],
+    children: list[Any],
+    _device: object,
+) -> Any:
+    element = cls(metainfo=metainfo)
+    element.set_data(unmoved | dict(zip(names, children, strict=True)))
+    return element

@@ -9,12 +9,22 @@ from .._paths import Field, Position
 from .protocol import Parts
 
 REGISTRY: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+#: Those among them that stand for their subclasses too.
+INHERITED: set[type] = set()
+
+
+def owner_of(cls: type) -> type | None:
+    """The registered class whose functions serve this one."""
+    if cls in REGISTRY:
+        return cls
+    return next((base for base in cls.__mro__ if base in INHERITED), None) if INHERITED else None
 
 
 def open_registered(obj: Any) -> Parts:
-    flatten, _ = REGISTRY[type(obj)]
+    owner = owner_of(type(obj)) or type(obj)
+    flatten, _ = REGISTRY[owner]
     children, context = flatten(obj)
-    return children, None, partial(_rebuild_registered, type(obj), context)
+    return children, None, partial(_rebuild_registered, owner, context)
 
 
 def _rebuild_registered(cls: type, context: Any, children: list[Any], _device: object) -> Any:

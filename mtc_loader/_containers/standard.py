@@ -38,12 +38,14 @@ class _Shell(NamedTuple):
     aliases: tuple[str, ...] | None
 
 
+def base_of(cls: type) -> type:
+    return next((base for base in _BASES if issubclass(cls, base)), object)
+
+
 def opener_for(cls: type) -> Opener | None:
-    for base in _BASES:
-        if issubclass(cls, base):
-            return partial(open_record, base)
-    if dataclasses.is_dataclass(cls):
-        return partial(open_record, object)
+    base = base_of(cls)
+    if base is not object or dataclasses.is_dataclass(cls):
+        return partial(open_record, base)
     return _open_mapping if issubclass(cls, Mapping) else None
 
 
@@ -101,7 +103,7 @@ def _field_names(cls: type) -> tuple[Field, ...] | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots(cls: type) -> dict[str, MemberDescriptorType]:
+def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member
         for owner in cls.__mro__
@@ -114,7 +116,7 @@ def _slots(cls: type) -> dict[str, MemberDescriptorType]:
 def _attributes(obj: Any) -> dict[str, Any]:
     cls: type = type(obj)
     attributes = dict(vars(obj)) if cls.__dictoffset__ else {}
-    for name, member in _slots(cls).items():
+    for name, member in slots_of(cls).items():
         try:
             attributes[name] = member.__get__(obj)
         except AttributeError:
@@ -140,7 +142,7 @@ def _rebuild_record(shell: _Shell, children: list[Any], _device: object) -> Any:
     elif shell.attributes:
         attributes = shell.attributes | dict(zip(shell.moved, children[count:], strict=True))
         attributes.update((name, items[name]) for name in shell.aliases)
-        for name, member in _slots(shell.cls).items():
+        for name, member in slots_of(shell.cls).items():
             if name in attributes:
                 member.__set__(obj, attributes.pop(name))
         if attributes:

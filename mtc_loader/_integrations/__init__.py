@@ -3,9 +3,11 @@
 from .._prefetch import register
 from .accelerate import AccelerateAdapter
 from .lightning import LightningAdapter
+from .loaders import TimmAdapter, WebDatasetAdapter
 from .torchdata import TorchdataAdapter
 
 
 def install() -> None:
-    for adapter in (AccelerateAdapter(), LightningAdapter(), TorchdataAdapter()):
-        register(adapter)
+    kinds = (AccelerateAdapter, LightningAdapter, TimmAdapter, TorchdataAdapter, WebDatasetAdapter)
+    for kind in kinds:
+        register(kind())

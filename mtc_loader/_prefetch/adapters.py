@@ -18,6 +18,18 @@ class Adapter:
         """For a loader that tells the training loop where it is, and so cannot be read ahead."""
         return None
 
+    def loader_behind(self, source: object) -> Any:
+        """The DataLoader whose batches this source is known to pass on unread, or None."""
+        return None
+
+    def keeper_of(self, source: object) -> str | None:
+        """For such a source: the attribute in which it keeps the loader's iterator for ever."""
+        return None
+
+    def loaders_inside(self, source: object) -> list[Any]:
+        """DataLoaders, and nodes with workers, whose batches this source may look at."""
+        return []
+
     def starts_afresh(self, source: object) -> bool:
         """Whether `iter(source)` is known to begin at the beginning, whatever was read before."""
         return False

@@ -14,6 +14,7 @@ from .disposal import dispose
 from .draws import Draws
 from .history import History
 from .source import Source
+from .tables import Table, table_of
 
 _ON_DEMAND = (
     "The loader is read on demand: it has a time-out or persistent workers, and its wait for them "
@@ -21,16 +22,16 @@ _ON_DEMAND = (
 )
 _UNPACKED = (
     "Some batches were not uploaded from the workers' memory. The loader's iterator is not "
-    "PyTorch's own, its workers are threads or started earlier, or a batch had nothing to pack."
+    "PyTorch's own, its workers are threads or started earlier, or a batch had nothing to pack. "
+    "For workers that start earlier, make the loader with collate_fn=packed_collate(...) and "
+    "pin_memory=False."
 )
 
 
 class Feed:
     """One thread at a time may pull. See Note [Who owns a batch] in the C++ sources."""
 
-    def __init__(
-        self, source: Source, device: torch.device, spec: _C.Spec, mailbox: _C.Mailbox
-    ) -> None:
+    def __init__(self, source: Source, device: torch.device, mailbox: _C.Mailbox) -> None:
         self.source = source
         self.mailbox = mailbox
         self.history = History(source, mailbox)
@@ -43,9 +44,10 @@ class Feed:
         self.on_demand = False
         self.gate: Gate | None = None
         self.selection: Selection | None = None
+        self.table: Table | None = None
         self._device = device
-        self._spec = spec
         self._pins = source.pins
+        self._spec = _C.Spec(device, True, source.settings, self._pins)
         self._entry: _C.Entry | None = None
         # Copies that may still be reading their sources, oldest first.
         self._reading: list[_C.Copy] = []
@@ -59,14 +61,17 @@ class Feed:
         self.gate = gate_of(iterator)
         #: Whether an abandoned `next()` can be repeated.
         self.resumable = self.gate is not None
-        self._from_processes = _compat.workers_are_processes(iterator)
+        self._from_processes = source.passes_workers_on or _compat.workers_are_processes(iterator)
         self._wants_packets = source.has_workers and settings["pack_in_workers"]
         takes_packets = self._wants_packets and self._from_processes and kind in ("cpu", "cuda")
         self.selection = Selection.of(settings) if takes_packets else None
         # An upload takes every plain tensor through pinned memory of our own.
         stages_all = kind == "cuda" and settings["use_pinned_staging"] and not settings["exclude"]
         self._pin = _compat.take_over_pinning(iterator) if stages_all and source.pins else None
-        self._first = True
+        gathers = kind == "cuda" or (kind == "cpu" and not self._pins)
+        self.table = table_of(source.iterable, iterator) if gathers else None
+        # A subclass whose __iter__ is a generator starts its workers at the first pull.
+        self._may_start_workers = self.gate is None
         self.iterator = iterator
 
     @property
@@ -92,10 +97,12 @@ class Feed:
         entry = self._entry
         try:
             self.in_source = True
-            if self._first and self.gate is None and not entry.read:
-                # A subclass whose __iter__ is a generator starts its workers only now.
-                with self.source.packing():
-                    self._read(entry)
+            if self._may_start_workers and not entry.read:
+                try:
+                    with self.source.packing():
+                        self._read(entry)
+                finally:
+                    self.source.guard_kept_iterator()
                 self._find_gate()
             elif not entry.read:
                 self._read(entry)
@@ -128,7 +135,7 @@ class Feed:
     def release(self) -> None:
         """Lets go of a closed feed's iterator. A pull that is blocked in it will start no copy."""
         self.forget()
-        self._reading, self.gate = [], None
+        self._reading, self.gate, self.table = [], None, None
         last_reference: list[object] = [self.iterator]
         self.iterator = None
         if self.source.may_own_workers(last_reference[0]):
@@ -152,11 +159,14 @@ class Feed:
             return
         if self.draws:
             self.has_waited()
-        outer = current.waiter
+        outer, gate = current.waiter, self.gate
+        idle = gate.idle_seconds if gate else 0.0
         try:
             current.waiter = self
             entry.read_from(iterator)
             self._note_draws()
+            # Receiving from workers is our work. Any other source runs its own code.
+            entry.sources_own_seconds = gate.idle_seconds - idle if gate else entry.source_seconds
         except Abandoned:
             return
         except BaseException:  # After Ctrl-C, the next draw may be the user's.
@@ -172,14 +182,14 @@ class Feed:
     def _find_gate(self) -> None:
         source = self.source
         if source.has_persistent_workers:
-            self.gate = gate_of(_compat.kept_iterator(source.iterable))
+            self.gate = gate_of(source.kept_iterator())
         # Without a gate, a pull ahead of time could time out, or be impossible to end at a break.
-        at_risk = source.has_persistent_workers or (source.has_workers and source.iterable.timeout)
+        at_risk = source.has_persistent_workers or (source.has_workers and source.loader.timeout)
         if at_risk and self.gate is None:
             self.on_demand = True
             self.mailbox.set_limit(0)
             source.plain_routes[_ON_DEMAND] = None
-        self._first = False
+        self._may_start_workers = source.starts_workers_late
 
     def _start_copy(self, entry: _C.Entry) -> None:
         began = perf_counter()
@@ -191,13 +201,13 @@ class Feed:
                 return
         self._reading.append(entry.copy)
         entry.start_seconds += perf_counter() - began
-        if self._pin is not None:
+        if self._pin is not None or self.table is not None:
             entry.copy.send()  # As after pinning, the step may now write to the dataset's memory.
 
     def _copy_of(self, entry: _C.Entry) -> _C.Copy:
         batch = entry.batch
         if type(batch) is not Packet:
-            if self._wants_packets:
+            if self._wants_packets or self.source.starts_workers_late:
                 self.source.plain_routes[_UNPACKED] = None
             if self._pin is not None:
                 batch = _pin_objects(batch, self._pin)
@@ -218,7 +228,7 @@ class Feed:
 def _pin_objects(node: Any, pin: Callable[[Any], Any]) -> Any:
     """Pins only what may reach the user unmoved."""
     cls = type(node)
-    if cls is torch.Tensor or cls is str:
+    if isinstance(node, torch.Tensor) or cls is str:
         return node
     if cls is dict:
         return {key: _pin_objects(value, pin) for key, value in node.items()}

@@ -27,6 +27,10 @@ HEAD_START = (1 / 8, 0.002)
 
 # By id, the sources that some prefetcher has taken batches from and has not delivered them.
 _SHORTCHANGED: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_OWN_TO = (
+    "Leaves of type {} took their own .to(), one by one. Describe a class with "
+    "register_container(). A Tensor must be dense, on the CPU and without a gradient to be packed."
+)
 _DROPPED = (
     "A Prefetcher had read ahead of a loop that ended early, and those batches were dropped. If "
     "this source goes on where it stopped, they are lost: keep one Prefetcher open and pass "
@@ -83,7 +87,6 @@ class Pipeline:
         self.host: Host | None = None
         #: It stands inside a framework, which has seen to the sharding.
         self.is_inner = False
-        self._spec = _C.Spec(device, True, settings)
         # The latest pass, and the earlier ones that somebody still holds.
         self._passes: list[ReadAhead] = []
         self._has_dropped = False
@@ -137,7 +140,8 @@ class Pipeline:
         names = [field.name for field in dataclasses.fields(PrefetchStats)]
         totals = {name: getattr(self.totals, name) for name in names if hasattr(self.totals, name)}
         stats = PrefetchStats(**totals, staging_bytes=_C.staging_bytes())
-        stats.plain_routes = tuple(self.source.plain_routes)
+        own_to = map(_OWN_TO.format, sorted(self.totals.own_to_types))
+        stats.plain_routes = (*self.source.named_routes(), *own_to)
         if channel := self.source.channel:
             stats.slot_bytes = channel.file.slot_bytes()
             stats.pinned_slot_bytes = channel.file.pinned_bytes()
@@ -179,7 +183,7 @@ class Pipeline:
 
     def _new_pass(self, iterator: Iterator[Any], state: ThreadState | None) -> ReadAhead:
         mailbox = _C.Mailbox(self.totals, self.settings["depth"], *HEAD_START)
-        feed = Feed(self.source, self.device, self._spec, mailbox)
+        feed = Feed(self.source, self.device, mailbox)
         feed.attach(iterator)
         limit = self.source.length if self.host is None else self.host.count_limit
         for earlier in self._passes:

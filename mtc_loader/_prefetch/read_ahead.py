@@ -14,7 +14,7 @@ from . import restarts
 from .adapters import ADAPTERS
 from .feed import Feed
 from .history import Snapshot
-from .readers import CallerReader, Reader, ThreadReader
+from .readers import CallerReader, MeasuringReader, Reader, ThreadReader
 from .thread_state import ThreadState
 
 
@@ -82,8 +82,9 @@ class ReadAhead:
         self._count_limit = count_limit
         # If the iterator ends after just so many deliveries, the plain one would have had more.
         self._restarts_at: int | None = None
+        threaded = MeasuringReader if feed.source.suits_any_thread else ThreadReader
         self._reader: Reader = (
-            CallerReader(feed) if thread_state is None else ThreadReader(feed, thread_state)
+            CallerReader(feed) if thread_state is None else threaded(feed, thread_state)
         )
         _ALL.add(weakref.ref(self, _ALL.discard))
 

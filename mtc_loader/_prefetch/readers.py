@@ -1,4 +1,4 @@
-"""The two ways to fill a mailbox: on the consumer's thread, and on one of ours."""
+"""The ways to fill a mailbox: on the consumer's thread, on one of ours, or by what is quicker."""
 
 import contextlib
 import threading
@@ -15,6 +15,11 @@ _NOTE = (
     "mtc_loader read this source on a thread of its own. If the source must run on the thread that "
     "iterates, pass background=False."
 )
+
+# About what a thread costs a step that is bound by its launches, for each batch.
+_WAKING_SECONDS = 300e-6
+# The thread takes over once slow deliveries outnumber quick ones by so many.
+_FIRST_LEAD, _MOST_LEAD = 6, 16
 
 
 class Reader(Protocol):
@@ -98,6 +103,31 @@ class ThreadReader:
             _add_note(entry.error)
         if not self._feed.closed:
             self._feed.post(entry)
+
+
+class MeasuringReader(ThreadReader):
+    """Reads on the consumer's thread for as long as that costs less than waking ours would.
+
+    It is for a source that runs no code of its own, and so cannot tell the threads apart.
+    """
+
+    def __init__(self, feed: Feed, state: ThreadState) -> None:
+        super().__init__(feed, state)
+        self._inline = CallerReader(feed)
+        self._waited = feed.mailbox.totals.wait_seconds
+        self._lead = _FIRST_LEAD
+
+    def fill(self) -> None:
+        if self._lead > 0:
+            waited = self._feed.mailbox.totals.wait_seconds
+            was_quick = waited - self._waited < _WAKING_SECONDS
+            self._waited = waited
+            self._lead = min(self._lead + 1, _MOST_LEAD) if was_quick else self._lead - 1
+            if self._lead > 0 and self.state.is_like_this_threads():
+                self._inline.fill()
+                return
+            self._lead = 0
+        super().fill()
 
 
 def _add_note(error: BaseException | None) -> None:

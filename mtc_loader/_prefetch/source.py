@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from .. import _compat
 from .._options import Settings
-from .._workers import Channel, can_pack, open_channel, packing_workers
+from .._workers import Channel, Unpacking, can_pack, open_channel, packing_workers
 from . import restarts
+from .adapters import ADAPTERS
 from .disposal import dispose
 
 
@@ -22,6 +23,7 @@ class Source:
         self.iterable: Any = iterable
         self.settings = settings
         self.is_loader = isinstance(iterable, DataLoader)
+        self._look_inside()
         self.is_stateful = callable(getattr(iterable, "state_dict", None))
         self.is_tracked: bool = self.is_stateful and settings["track_state"]
         #: What was read ahead at a `break` begins the next loop.
@@ -41,6 +43,16 @@ class Source:
         ):
             dispose([vars(self).pop("iterable")])
 
+    def _look_inside(self) -> None:
+        source = self.iterable
+        behind = [adapter.loader_behind(source) for adapter in ADAPTERS]
+        self._behind: Any = next((each for each in behind if each is not None), None)
+        #: The DataLoader that the batches come from, if there is one.
+        self.loader: Any = source if self.is_loader else self._behind
+        self._keeper = next(filter(None, (each.keeper_of(source) for each in ADAPTERS)), None)
+        inside = [each for adapter in ADAPTERS for each in adapter.loaders_inside(source)]
+        self._inside = list(filter(can_pack, inside))
+
     def may_own_workers(self, part: object) -> bool:
         """For the source or its iterator. A generator that a thread of ours ran may end on one."""
         hides_them = isinstance(part, GeneratorType) and self.is_read_in_background
@@ -52,12 +64,16 @@ class Source:
         return (self.has_workers or not self.is_loader) if background is None else background
 
     @property
+    def suits_any_thread(self) -> bool:
+        return self.settings["background"] is None and type(self.iterable) in (list, tuple)
+
+    @property
     def has_workers(self) -> bool:
-        return self.is_loader and bool(self.iterable.num_workers > 0)
+        return self.loader is not None and bool(self.loader.num_workers > 0)
 
     @property
     def has_persistent_workers(self) -> bool:
-        return self.has_workers and bool(self.iterable.persistent_workers)
+        return self.has_workers and bool(self.loader.persistent_workers or self._keeper)
 
     @property
     def shares_iterator(self) -> bool:
@@ -67,7 +83,32 @@ class Source:
 
     @property
     def pins(self) -> bool:
-        return self.is_loader and bool(self.iterable.pin_memory) and torch.cuda.is_available()
+        return _pins(self.loader)
+
+    @property
+    def passes_workers_on(self) -> bool:
+        """Whether its own iterator stands between us and worker processes, and looks at nothing."""
+        return self._behind is not None and self.has_workers and can_pack(self.loader)
+
+    @property
+    def starts_workers_late(self) -> bool:
+        """Whether any pull may start workers."""
+        return not self.is_loader and (self.has_workers or bool(self._inside))
+
+    def kept_iterator(self) -> Any:
+        """The iterator of workers that outlive a pass, or None."""
+        if self._keeper is None:
+            return _compat.kept_iterator(self.loader)
+        kept = getattr(self.iterable, self._keeper)
+        return kept.iterator if isinstance(kept, Unpacking) else kept
+
+    def guard_kept_iterator(self) -> None:
+        """It may hold packets that came early, which nobody else must see."""
+        if self._keeper is not None and (kept := self.kept_iterator()) is not None:
+            setattr(self.iterable, self._keeper, Unpacking(kept))
+
+    def named_routes(self) -> list[str]:
+        return [f"{type(self.iterable).__name__}: {route}" for route in self.plain_routes.copy()]
 
     def generators(self) -> list[torch.Generator]:
         """The random generators that a DataLoader was given for itself."""
@@ -89,16 +130,25 @@ class Source:
             return math.inf
 
     def start(self) -> Iterator[Any]:
+        self._look_inside()  # A pipeline can be given more stages at any time.
         with self.packing():
             iterator: Iterator[Any] = iter(self.iterable)
         return iterator
 
-    def packing(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def packing(self) -> Iterator[None]:
         """Workers that start in here pack their batches."""
-        if not (self._packs and self.has_workers and can_pack(self.iterable)):
-            return contextlib.nullcontext()
-        self.channel = self.channel or open_channel(self.settings)
-        if self.channel is None:
-            self._packs = False
-            return contextlib.nullcontext()
-        return packing_workers(self.iterable, self.channel, self.pins)
+        owners = [self.loader, *self._inside] if self._packs else []
+        owners = [each for each in owners if each is not None and can_pack(each)]
+        if owners and self.channel is None:
+            self.channel = open_channel(self.settings)
+            self._packs = self.channel is not None
+        with contextlib.ExitStack() as stack:
+            for owner in owners:
+                if self.channel is not None:
+                    stack.enter_context(packing_workers(owner, self.channel, _pins(owner)))
+            yield
+
+
+def _pins(loader: object) -> bool:
+    return isinstance(loader, DataLoader) and loader.pin_memory and torch.cuda.is_available()

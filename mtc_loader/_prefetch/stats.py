@@ -34,6 +34,11 @@ class PrefetchStats:
     state_seconds: float = 0.0
     #: Why a faster route was not taken, one sentence for each.
     plain_routes: tuple[str, ...] = ()
+    #: What our thread spent in Python, outside the source's own code. A step that is bound by its
+    #: kernel launches loses that time to the GIL.
+    gil_seconds: float = 0.0
+    #: What the consumer's stream waited for uploads, after `next()` had returned.
+    stream_wait_seconds: float = 0.0
 
     def __str__(self) -> str:
         if self.batches == 0:
@@ -46,20 +51,28 @@ class PrefetchStats:
             f"tensors, {self.large_tensors} large, {self.own_to_leaves} by their own .to(). "
             f"Pinned memory: {pinned:.0f} MiB.\n"
             f"Per batch: source {self.source_seconds * ms:.2f} ms, {state}staging "
-            f"{self.staging_seconds * ms:.2f} ms, consumer waiting {self.wait_seconds * ms:.2f} ms."
+            f"{self.staging_seconds * ms:.2f} ms, consumer waiting "
+            f"{self.wait_seconds * ms:.2f} ms, its stream waiting "
+            f"{self.stream_wait_seconds * ms:.2f} ms, our thread in Python "
+            f"{self.gil_seconds * ms:.2f} ms."
         )
         return "\n".join([summary, *self.plain_routes, self._verdict()])
 
     def _verdict(self) -> str:
-        share = self.wait_seconds / max(self.wait_seconds + self.consumer_seconds, 1e-12)
+        costs = (self.wait_seconds, self.stream_wait_seconds, self.gil_seconds)
+        share = min(sum(costs) / max(self.wait_seconds + self.consumer_seconds, 1e-12), 1)
         if share < _NEGLIGIBLE_WAIT:
             return "The bottleneck is your step, not the data: there is nothing to tune here."
         if self.state_seconds > max(self.source_seconds, self.staging_seconds):
             cause, cure = "tracking the source's state", "a smaller state or track_state=False"
+        elif self.stream_wait_seconds == max(costs):
+            cause, cure = "the upload", "smaller dtypes or a larger depth"
+        elif self.gil_seconds == max(costs):
+            cause, cure = "the GIL", "fewer and plainer objects in a batch, or a larger batch"
         elif self.source_seconds >= self.staging_seconds:
             cause, cure = "the source", "more DataLoader workers or cheaper preprocessing"
         elif self.own_to_leaves > self.packed_tensors + self.large_tensors:
             cause, cure = "leaves that move themselves", "register_container() or plain tensors"
         else:
             cause, cure = "staging", "DataLoader workers, smaller dtypes or more CPUs"
-        return f"The bottleneck is {cause} (you wait {share:.0%} of the time): try {cure}."
+        return f"The bottleneck is {cause} (up to {share:.0%} of the time is lost): try {cure}."

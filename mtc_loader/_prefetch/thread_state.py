@@ -10,18 +10,27 @@ import torch
 from .._extension import _C
 
 
+def _grad_modes() -> tuple[bool, bool]:
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+
 class ThreadState:
     """The context variables, device, streams and PyTorch modes of the thread that makes it."""
 
     def __init__(self, target: torch.device) -> None:
         self._variables = contextvars.copy_context()
         self._modes = _C.TorchThreadState()
+        self._grad_modes = _grad_modes()
         self._target = target
         self._streams = []
         if torch.cuda.is_initialized():
             self._streams.append(torch.cuda.current_stream())
             if target.type == "cuda":
                 self._streams.append(torch.cuda.current_stream(target))
+
+    def is_like_this_threads(self) -> bool:
+        """Whether a plain tensor would be copied alike."""
+        return self._grad_modes == _grad_modes()
 
     def run(self, function: Callable[[], None]) -> None:
         """For a thread that ends afterwards."""

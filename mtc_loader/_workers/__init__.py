@@ -4,7 +4,7 @@ from .channel import Channel, Selection, open_channel
 from .collate import PackedCollate, packed_collate
 from .gate import Abandoned, Gate, Waiter, current, gate_of
 from .launching import can_pack, packing_workers
-from .messages import Packet
+from .messages import Packet, Unpacking
 
 __all__ = [
     "Abandoned",
@@ -13,6 +13,7 @@ __all__ = [
     "PackedCollate",
     "Packet",
     "Selection",
+    "Unpacking",
     "Waiter",
     "can_pack",
     "current",

@@ -46,6 +46,8 @@ class Gate:
     def __init__(self, results: Any) -> None:
         self._results = results
         self._pipe = _compat.pipe_of(results)
+        #: All that waiters have spent waiting.
+        self.idle_seconds = 0.0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._results, name)
@@ -71,11 +73,18 @@ class Gate:
 
     def _get_within(self, seconds: float) -> Any:
         if self._pipe is None:
-            return self._results.get(timeout=seconds)
+            began = monotonic()
+            try:
+                return self._results.get(timeout=seconds)
+            finally:
+                self.idle_seconds += monotonic() - began
         # The queue's own timed wait builds a selector each time, which shows with small batches.
         poller = select.poll()
         poller.register(self._pipe, select.POLLIN)
-        if not poller.poll(1000 * seconds):
+        began = monotonic()
+        is_ready = poller.poll(1000 * seconds)
+        self.idle_seconds += monotonic() - began
+        if not is_ready:
             raise queue.Empty
         return self._results.get()
 

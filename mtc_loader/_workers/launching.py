@@ -37,36 +37,50 @@ class _Launcher:
     pin: bool
 
     def __call__(self, *positional: Any, **keywords: Any) -> Any:
-        arguments = _compat.worker_arguments(keywords.get("target"), keywords.get("args", ()))
+        call = keywords.get("target"), keywords.get("args", ())
+        arguments = _compat.worker_arguments(*call) or _compat.mapper_arguments(*call)
         if arguments is None:
             return self.make_process(*positional, **keywords)
-        users = arguments["collate_fn"]
+        name = "collate_fn" if "collate_fn" in arguments else "udf"
+        users = arguments[name]
         users = users.__wrapped__ if isinstance(users, PackedCollate) else users
-        arguments["collate_fn"] = partial(_collate_and_pack, users, self.channel, self.pin)
+        arguments[name] = partial(_collate_and_pack, users, self.channel, self.pin)
         process = self.make_process(*positional, **keywords | {"args": tuple(arguments.values())})
         process.mtc_loader_channel = self.channel  # Persistent workers outlive the prefetcher.
         return process
 
 
-def _process_class(loader: DataLoader[Any]) -> Any:
-    return (loader.multiprocessing_context or torch.multiprocessing).Process
+def _context_name(owner: Any) -> str:
+    return "multiprocessing_context" if isinstance(owner, DataLoader) else _compat.MAPPERS_CONTEXT
 
 
-def can_pack(loader: DataLoader[Any]) -> bool:
-    """Whether its workers would be processes, with a loop that we know."""
-    cls = _process_class(loader)
-    return isinstance(cls, type) and issubclass(cls, BaseProcess) and bool(_compat.worker_loops())
+def _process_class(owner: Any) -> Any:
+    return (getattr(owner, _context_name(owner)) or torch.multiprocessing).Process
+
+
+def can_pack(owner: Any) -> bool:
+    """Whether a DataLoader, or a `_compat.process_mapper`, starts processes that we know."""
+    if owner.num_workers == 0 or not _compat.worker_loops():
+        return False
+    cls = _process_class(owner)
+    return isinstance(cls, type) and issubclass(cls, BaseProcess)
 
 
 @contextlib.contextmanager
-def packing_workers(loader: DataLoader[Any], channel: Channel, pin: bool) -> Iterator[None]:
-    """Workers that the loader starts in here pack. The loader is as it was afterwards."""
-    theirs, pin_memory = loader.multiprocessing_context, loader.pin_memory
-    ours: Any = copy.copy(theirs or multiprocessing.get_context())
-    ours.Process = _Launcher(_process_class(loader), channel, pin)
+def packing_workers(owner: Any, channel: Channel, pin: bool) -> Iterator[None]:
+    """Workers that the owner starts in here pack. It is as it was afterwards."""
+    name = _context_name(owner)
+    theirs = getattr(owner, name)
+    is_context = isinstance(theirs, multiprocessing.context.BaseContext)
+    context: Any = copy.copy(theirs if is_context else multiprocessing.get_context())
+    context.Process = _Launcher(_process_class(owner), channel, pin)
+    # The loader's pinning thread would unpack each batch before we see it.
+    ours = {name: context} | ({"pin_memory": False} if isinstance(owner, DataLoader) else {})
+    before = {key: getattr(owner, key) for key in ours}
     try:
-        # The loader's pinning thread would unpack each batch before we see it.
-        loader.multiprocessing_context, loader.pin_memory = ours, False
+        for key, value in ours.items():
+            setattr(owner, key, value)
         yield
     finally:
-        loader.multiprocessing_context, loader.pin_memory = theirs, pin_memory
+        for key, value in before.items():
+            setattr(owner, key, value)

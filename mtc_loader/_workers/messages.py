@@ -5,8 +5,7 @@ thread has asked for packets in order to upload them.
 """
 
 import pickle
-from collections.abc import Callable
-from multiprocessing.reduction import ForkingPickler
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from .._extension import _C
 from .._options import default_spec
 from .channel import Channel
 from .gate import current
+from .pickling import dumps
 from .stacking import Holes
 
 
@@ -25,6 +25,8 @@ class Packet(NamedTuple):
     channel: Channel
     slot: _C.Slot
     objects: list[Any]
+    #: Whether its loader would have pinned it.
+    pin: bool
 
 
 class _Message:
@@ -39,10 +41,11 @@ def message_for(batch: Any, holes: Holes, channel: Channel, pin: bool) -> Any:
     """Packs the batch into a slot. Where it cannot, the batch goes whole, with its holes filled."""
     fallback = batch
     try:
-        slot, objects, places = channel.file.pack(batch, channel.pack_spec, holes.tensors)
+        # Only what comes with a block is pinned on arrival.
+        slot, objects, places = channel.file.pack(batch, channel.pack_spec, holes.tensors, pin)
         if slot is not None:
             holes.fill(places)
-            pickled = bytes(ForkingPickler.dumps(objects))
+            pickled = dumps(objects)
             ticket = slot.ticket()
             slot.hand_over()
             return _Message(_receive, channel.token, ticket, pickled, pin)
@@ -58,13 +61,33 @@ def _receive(token: str, ticket: tuple[int, int], pickled: bytes, pin: bool) -> 
     channel = Channel.find(token)
     slot = channel.file.redeem(*ticket)
     objects = pickle.loads(pickled)
-    if (waiter := current.waiter) is not None and waiter.selection == channel.selection:
-        return Packet(channel, slot, objects)
-    if pin:
+    return _unless_wanted(Packet(channel, slot, objects, pin))
+
+
+def _unless_wanted(packet: Packet) -> Any:
+    """The ordinary batch, unless this thread has asked for such packets."""
+    if (waiter := current.waiter) is not None and waiter.selection == packet.channel.selection:
+        return packet
+    if packet.pin:
         torch.cuda.init()
-    return _C.unpack_slot(slot, objects, default_spec(CPU, True), pin)
+    spec = default_spec(CPU, True, packet.pin)
+    return _C.unpack_slot(packet.slot, packet.objects, spec, packet.pin)
 
 
 def _receive_unpacked(token: str, problem: str, batch: Any) -> Any:
     Channel.find(token).warn_once(f"workers send batches the ordinary, slower way ({problem})")
     return batch
+
+
+class Unpacking(Iterator[Any]):
+    """Stands in for a loader's iterator that others may read after a prefetcher has."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self.iterator = iterator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("iterator"), name)
+
+    def __next__(self) -> Any:
+        batch = next(self.iterator)
+        return _unless_wanted(batch) if type(batch) is Packet else batch

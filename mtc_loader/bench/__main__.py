@@ -33,6 +33,7 @@ SUITES = {
     "upload": copies.uploads,
     "download": copies.downloads,
     "structures": copies.structures,
+    "records": copies.records,
     "options": copies.options,
     "latency": costs.latency,
     "scaling": costs.scaling,
@@ -68,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--chart", type=Path, metavar="FILE", help="draw the upload suite (needs matplotlib)")
     add("--loader", metavar="pkg.module:function", help="time the loader that this returns")
+    add("--step", metavar="pkg.module:function", help="for --loader: run this on each batch")
     add("--batches", type=int, default=200, help="for --loader (default: 200)")
     return parser
 
@@ -80,6 +82,8 @@ def _check(args: argparse.Namespace) -> Bench:
         raise ValueError("--chart draws the upload suite")
     if args.chart and rivals.optional("matplotlib") is None:
         raise ValueError("--chart needs matplotlib: pip install matplotlib")
+    if args.step and not args.loader:
+        raise ValueError("--step runs on the batches of --loader")
     positive_int("--batches", args.batches)
     names = args.workload or list(workloads.BATCHES)
     return Bench(
@@ -92,7 +96,8 @@ def main() -> None:
     args = parser.parse_args()
     try:
         bench = _check(args)
-        factory = own_loader.find_factory(args.loader) if args.loader else None
+        factory = own_loader.find_function(args.loader) if args.loader else None
+        step = own_loader.find_function(args.step) if args.step else None
     except (RuntimeError, ValueError) as error:
         parser.error(str(error))
     on_gpu = bench.device.type == "cuda"
@@ -102,7 +107,7 @@ def main() -> None:
     print("; ".join(f"{name}: {value}" for name, value in machine.items()), end="\n\n")
     tables: list[Table] = []
     if factory is not None:
-        table, stats = own_loader.compare(bench, factory, args.batches)
+        table, stats = own_loader.compare(bench, factory, step, args.batches)
         tables.append(table)
         print(table, stats, sep="\n")
     for name in [] if factory else SUITES if "all" in args.suite else args.suite:

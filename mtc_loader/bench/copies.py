@@ -75,6 +75,21 @@ def structures(bench: Bench) -> Iterator[Table]:
     yield table
 
 
+def records(bench: Bench) -> Iterator[Table]:
+    move = rivals.ours(bench.device)
+    batches = {
+        kind: [workloads.meta_as(kind, seed) for seed in range(4)] for kind in workloads.RECORDS
+    }
+    for rotating in batches.values():
+        rivals.require_equal(move(rotating[0]), rotating[0], bench.device)
+
+    def mover(rotating: list[Any]) -> rivals.Mover:
+        return lambda seed: move(rotating[seed])
+
+    row = bench.race({kind: mover(each) for kind, each in batches.items()}, range(4))
+    yield Table("Other containers in place of dicts", "ms", {"meta": row})
+
+
 def options(bench: Bench) -> Iterator[Table]:
     changes = {
         "use_pinned_staging": False,

@@ -3,51 +3,61 @@
 import itertools
 import pkgutil
 from collections.abc import Callable, Iterable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 from .. import Prefetcher, PrefetchStats
-from .._compat import pytree
-from .table import OURS, Table
+from .jobs import Step
+from .table import OURS, RESIDENT, Table
 from .timing import Bench
+from .whole_jobs import by_hand
+from .workers import as_is
 
 
-def find_factory(name: str) -> Callable[[], Iterable[Any]]:
+def find_function(name: str) -> Callable[..., Any]:
     try:
-        factory: Callable[[], Iterable[Any]] = pkgutil.resolve_name(name)
+        function: Callable[..., Any] = pkgutil.resolve_name(name)
     except (AttributeError, ImportError, ValueError) as error:
         raise ValueError(f"cannot find {name!r}, given as pkg.module:function: {error}") from error
-    if not callable(factory):
-        raise ValueError(f"{name!r} must be a function that returns a loader")
-    return factory
+    if not callable(function):
+        raise ValueError(f"{name!r} must be a function")
+    return function
 
 
 def compare(
-    bench: Bench, factory: Callable[[], Iterable[Any]], batches: int
+    bench: Bench, factory: Callable[[], Iterable[Any]], step: Step | None, batches: int
 ) -> tuple[Table, PrefetchStats]:
-    trees, device = pytree(), bench.device
-    if trees is None:
-        raise ValueError("this torch has no pytree, which moves the plain loader's batches")
-
-    def move(batch: Any) -> Any:
-        return trees.tree_map_only(torch.Tensor, lambda x: x.to(device, non_blocking=True), batch)
-
-    plain = _pace(bench, "without", map(move, factory()), batches)
+    """With a step, the ceiling is that step on a few batches that are on the device already."""
+    move = partial(by_hand, bench.device)
+    pace = partial(_pace, bench, step or as_is, batches)
+    plain, count = pace("without", map(move, factory()))
     with Prefetcher(factory(), bench.device) as prefetcher:
-        ours = _pace(bench, "with mtc_loader", prefetcher, batches)
+        ours, _ = pace("with mtc_loader", prefetcher)
         stats = prefetcher.stats()
     row = {OURS: ours, "non_blocking": plain}
-    return Table(f"Your loader to {bench.device}", "ms a batch", {"steady": row}), stats
+    if step is not None:
+        ready = list(map(move, itertools.islice(factory(), 4)))
+        row[RESIDENT], _ = pace("ceiling", itertools.islice(itertools.cycle(ready), count))
+    table = Table(f"Your loader to {bench.device}", "ms a batch", {"steady": row}, (RESIDENT,))
+    return table, stats
 
 
-def _pace(bench: Bench, label: str, loader: Iterable[Any], batches: int) -> float:
-    """Over the last three quarters of the batches, as the first ones pay for start-up."""
-    times = [perf_counter() for _ in tqdm(itertools.islice(loader, batches), label, batches)]
+def _pace(
+    bench: Bench, step: Step, batches: int, label: str, loader: Iterable[Any]
+) -> tuple[float, int]:
+    """The ms a batch, and their number. The first quarter pays for start-up, and is left out."""
+    times = []
+    for batch in tqdm(itertools.islice(loader, batches), label, batches):
+        step(batch)
+        times.append(perf_counter())
     if len(times) < 2:
         raise ValueError(f"the loader gave {len(times)} batches, and timing needs at least 2")
+    # A step that never synchronises is ahead of the GPU, so the time to catch up is shared out.
+    ended = perf_counter()
     bench.synchronize()
+    backlog = (perf_counter() - ended) / len(times)
     first = (len(times) - 1) // 4
-    return 1000 * (times[-1] - times[first]) / (len(times) - 1 - first)
+    return 1000 * ((times[-1] - times[first]) / (len(times) - 1 - first) + backlog), len(times)

@@ -32,8 +32,14 @@ def map_tensors(function: Callable[[torch.Tensor], Any], node: Any) -> Any:
         return cls([map_tensors(function, item) for item in node])
     if cls is np.ndarray:
         return function(torch.from_numpy(node))
-    if cls is not str and dataclasses.is_dataclass(cls):
+    if cls is str:
+        return node
+    if dataclasses.is_dataclass(cls):
         return cls(**map_tensors(function, vars(node)))
+    if isinstance(node, dict):
+        return cls(map_tensors(function, dict(node)))
+    if isinstance(node, tuple):
+        return cls(*map_tensors(function, tuple(node)))
     return node
 
 

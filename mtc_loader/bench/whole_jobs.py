@@ -50,7 +50,10 @@ def race(bench: Bench, job: Job) -> dict[str, float]:
 def by_hand(device: torch.device, batch: Any) -> Any:
     """What a careful loop does with a batch."""
     if hasattr(batch, "to"):
-        return batch.to(device, non_blocking=True)
+        try:
+            return batch.to(device, non_blocking=True)
+        except TypeError:  # A class of the user's may not know the keyword.
+            return batch.to(device)
     if isinstance(batch, Mapping):
         return {key: by_hand(device, value) for key, value in batch.items()}
     if isinstance(batch, (list, tuple)):

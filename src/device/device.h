@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "device/range.h"
@@ -22,6 +23,16 @@ class Event {
   virtual bool done() = 0;
 };
 
+// The time that a stream spent between two points of its work.
+class Stopwatch {
+ public:
+  virtual ~Stopwatch() = default;
+  virtual void stop() = 0;
+  // Never blocks. Nothing until the stream has passed the second point.
+  virtual std::optional<double> seconds() = 0;
+};
+
+using StopwatchPtr = std::unique_ptr<Stopwatch>;
 using EventPtr = std::shared_ptr<Event>;
 
 // Our own streams. Keeping them apart lets uploads pass copies that wait for compute.
@@ -55,6 +66,8 @@ class Device {
   virtual bool is_idle(c10::Stream stream) = 0;
   virtual EventPtr record(c10::Stream stream) = 0;
   virtual void wait(c10::Stream stream, Event& event) = 0;
+  // Null where the device has none.
+  virtual StopwatchPtr start_stopwatch(c10::Stream /*stream*/) { return nullptr; }
   // Blocks until the stream is idle: the last resort when an event cannot be had.
   virtual void drain(c10::Stream stream) noexcept = 0;
 

@@ -16,11 +16,15 @@ struct Loops {
   Dims steps;
 };
 
+// For a leaf that has `rows`, these are the loops within one row.
 Loops loops_over(const LeafList& leaves, const Leaf& leaf) {
   const c10::IntArrayRef sizes = leaves.sizes(leaf);
   const c10::IntArrayRef steps = leaves.source_byte_strides(leaf);
   Loops loops{.run_bytes = leaf.element_size, .counts = {}, .steps = {}};
   for (const int64_t dim : dims_by_stride(sizes, leaves.output_strides(leaf))) {
+    if (dim == 0 && leaf.rows != nullptr) {
+      continue;
+    }
     if (loops.counts.empty() && steps[dim] == loops.run_bytes) {
       loops.run_bytes *= sizes[dim];
     } else if (!loops.counts.empty() && steps[dim] == loops.steps.back() * loops.counts.back()) {
@@ -103,6 +107,33 @@ void gather_strided(const Loops& loops, const std::byte* data, int64_t begin, in
   }
 }
 
+void gather_rows(const LeafList& leaves, const Leaf& leaf, int64_t begin, int64_t end,
+                 std::byte* into) {
+  constexpr int64_t kRowsAhead = 8;
+  constexpr int64_t kMostPrefetched = 512;
+  const Loops loops = loops_over(leaves, leaf);
+  const int64_t count = leaves.sizes(leaf)[0];
+  const int64_t step = leaves.source_byte_strides(leaf)[0];
+  const int64_t row_bytes = leaf.bytes / count;
+  int64_t skip = begin % row_bytes;
+  for (int64_t row = begin / row_bytes, left = end - begin; left > 0; ++row) {
+    const std::byte* later = leaf.data + (leaf.rows[std::min(row + kRowsAhead, count - 1)] * step);
+    for (int64_t at = 0; at < std::min(loops.run_bytes, kMostPrefetched); at += kCacheLine) {
+      __builtin_prefetch(later + at);
+    }
+    const std::byte* from = leaf.data + (leaf.rows[row] * step);
+    const int64_t bytes = std::min(left, row_bytes - skip);
+    if (loops.run_bytes == row_bytes) {
+      std::memcpy(into, from + skip, bytes);
+    } else {
+      gather_strided(loops, from, skip, skip + bytes, into);
+    }
+    into += bytes;
+    left -= bytes;
+    skip = 0;
+  }
+}
+
 // Small leaves lie scattered, where the hardware cannot guess them.
 constexpr int64_t kPrefetchBytes = 2 * kKiB;
 
@@ -129,7 +160,9 @@ void gather(const LeafList& leaves, const Leaf& leaf, int64_t begin, int64_t end
   if (bytes == 0) {
     return;
   }
-  if (!leaf.flat) {
+  if (leaf.rows != nullptr) {
+    gather_rows(leaves, leaf, begin, end, into);
+  } else if (!leaf.flat) {
     gather_strided(loops_over(leaves, leaf), leaf.data, begin, end, into);
     if (leaf.byte_swapped) {
       swap_bytes(leaf, into, bytes);

@@ -36,6 +36,7 @@ void LeafList::add(const ArrayView& array, bool packed, bool row_major) {
   // Written in place: copying a struct that was just stored field by field stalls the CPU.
   Leaf& leaf = leaves_.emplace_back();
   leaf.data = array.data;
+  leaf.rows = array.rows;
   leaf.file_offset = array.file_offset;
   leaf.bytes = bytes;
   leaf.dims_at = static_cast<uint32_t>(dims_used_);
@@ -86,7 +87,7 @@ bool LeafList::append_strides(const ArrayView& array, const Leaf& leaf, bool row
   if (leaf.bytes == 0) {
     return true;
   }
-  bool flat = !array.byte_swapped;
+  bool flat = !array.byte_swapped && array.rows == nullptr;
   for (size_t dim = 0; dim < leaf.rank; ++dim) {
     flat &= array.sizes[dim] == 1 || source_bytes[dim] == output[dim] * leaf.element_size;
   }

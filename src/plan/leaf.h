@@ -28,6 +28,8 @@ struct ArrayView {
   c10::IntArrayRef sizes;
   c10::IntArrayRef strides;
   int64_t element_size = 1;
+  // If set, the array is these rows of `data`, and its output must be row-major.
+  const int64_t* rows = nullptr;
   // NumPy's count bytes, and a tensor's count elements.
   bool strides_in_bytes = false;
   Origin origin = Origin::kHost;
@@ -40,6 +42,7 @@ struct ArrayView {
 
 struct Leaf {
   const std::byte* data;
+  const int64_t* rows;
   int64_t file_offset;
   int64_t bytes;
   uint32_t dims_at;

@@ -7,6 +7,7 @@
 
 #include "device/backends.h"
 #include "device/trace.h"
+#include "plan/limits.h"
 #include "python/errors.h"
 #include "python/gil.h"
 #include "python/runtime.h"
@@ -42,7 +43,7 @@ void refuse_capture(const DeviceStream& current) {
 Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
            std::shared_ptr<const File> file)
     : generation_(process_generation()),
-      tally_(walk.tally),
+      tally_(std::move(walk.tally)),
       rebuild_for_(circumstances.restore ? py::none() : spec.device),
       start_(current_stream_of(device_for(spec.destination.device))),
       tree_(std::move(walk.tree)),
@@ -243,8 +244,15 @@ py::object Copy::take() {
   }
   await_handover();
   const DeviceStream consumer = current_stream_of(*start_.device);
-  raise_any_error();
+  // Timing the wait for a small batch would take as long as the wait.
+  const bool timed = tally_.bytes >= kMiB && !transfer_->reached(Phase::kDone);
+  StopwatchPtr watch = timed ? consumer.device->start_stopwatch(consumer.stream) : nullptr;
   transfer_->make_wait(consumer);
+  if (watch) {
+    watch->stop();
+    stream_wait_ = std::move(watch);
+  }
+  raise_any_error();
   if (consumer.stream != start_.stream) {
     for (const EventPtr& moved : moves_done_) {
       consumer.device->wait(consumer.stream, *moved);

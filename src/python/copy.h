@@ -56,6 +56,8 @@ class Copy {
   const Tally& tally() const { return tally_; }
   // The staging that went on after the constructor.
   double background_seconds() const;
+  // After take(): times the stream's wait for the copy. Null if that was complete.
+  StopwatchPtr take_stream_wait() { return std::move(stream_wait_); }
 
  private:
   void require_own_process() const;
@@ -78,6 +80,7 @@ class Copy {
   std::shared_ptr<Transfer> transfer_;
   std::optional<Results> results_;
   py::object result_;
+  StopwatchPtr stream_wait_;
   bool handed_ = false;
   bool taken_ = false;
 };

@@ -8,6 +8,8 @@
 #include <exception>
 #include <utility>
 
+#include "device/backoff.h"
+
 namespace mtc {
 
 // An exiting interpreter ends a daemon thread that wants the GIL by unwinding it. That would run
@@ -23,9 +25,13 @@ auto parking_at_exit(Work work) {
   }
 }
 
+// All that this thread has spent in without_gil().
+inline thread_local Clock::duration time_without_gil{};
+
 template <typename Work>
 void without_gil(Work&& work) {
   std::exception_ptr error;
+  const Deadline began = Clock::now();
   PyThreadState* state = PyEval_SaveThread();
   try {
     std::forward<Work>(work)();
@@ -33,6 +39,7 @@ void without_gil(Work&& work) {
     error = std::current_exception();
   }
   parking_at_exit([&] { PyEval_RestoreThread(state); });
+  time_without_gil += Clock::now() - began;
   if (error) {
     std::rethrow_exception(error);
   }

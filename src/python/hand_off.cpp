@@ -39,10 +39,10 @@ std::vector<OutlineNode> outline_of(const Tree& tree, py::list& objects) {
 }  // namespace
 
 PackedBatch pack_batch(const std::shared_ptr<SlotFile>& file, py::handle batch, const Spec& spec,
-                       const py::list& holes) {
+                       const py::list& holes, bool even_empty) {
   Walk walk = walk_for_hand_off(batch, spec);
   PackedBatch packed;
-  if (walk.leaves.size() == 0) {
+  if (walk.leaves.size() == 0 && !even_empty) {
     return packed;
   }
   const TraceRange range("mtc_loader::pack");

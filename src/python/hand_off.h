@@ -20,7 +20,7 @@ struct PackedBatch {
 // In a worker: writes the batch into a slot. `holes` are tensors in it that hold no values yet, and
 // get a place for the caller to fill. The slot is null if the batch has no array to pack.
 PackedBatch pack_batch(const std::shared_ptr<SlotFile>& file, py::handle batch, const Spec& spec,
-                       const py::list& holes);
+                       const py::list& holes, bool even_empty);
 
 // In the trainer: page-locks the slot for the spec's GPU, unless it has been. Throws if it cannot.
 void pin_slot(Slot& slot, const Spec& spec);

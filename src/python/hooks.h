@@ -16,6 +16,8 @@ struct Hooks {
   py::object move;
   py::object use_on_current_stream;
   py::object blame;
+  py::object field;
+  py::object pin;
 };
 
 // Never destroyed: that would come after the interpreter's end.

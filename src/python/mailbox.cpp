@@ -141,7 +141,7 @@ void Mailbox::pass(const std::shared_ptr<Entry>& entry) {
   for_reader_.ring();
 }
 
-void Mailbox::count(const Entry& entry, const Copy& copy) {
+void Mailbox::count(const Entry& entry, Copy& copy) {
   Totals& totals = *totals_;
   const Tally& tally = copy.tally();
   ++totals.batches;
@@ -153,6 +153,11 @@ void Mailbox::count(const Entry& entry, const Copy& copy) {
   totals.source_seconds += entry.source_seconds;
   totals.staging_seconds += entry.start_seconds + copy.background_seconds();
   totals.state_seconds += entry.state_seconds;
+  totals.gil_seconds += entry.gil_seconds;
+  totals.own_to_types.insert(tally.own_to_types.begin(), tally.own_to_types.end());
+  if (StopwatchPtr wait = copy.take_stream_wait()) {
+    totals.stream_waits.add(std::move(wait));
+  }
   if (delivered_at_ != kNever) {
     totals.consumer_seconds += seconds_between(delivered_at_, asked_at_);
   }
@@ -183,6 +188,7 @@ bool Mailbox::await_turn() {
       }
     });
   }
+  turn_began_ = Clock::now() - time_without_gil;
   return streaming_;
 }
 
@@ -192,6 +198,10 @@ void Mailbox::put(const std::shared_ptr<Entry>& entry) {
   }
   entries_.push_back(entry);
   entry->posted = true;
+  if (const Deadline began = std::exchange(turn_began_, kNever); began != kNever && streaming_) {
+    const double held = seconds_between(began, Clock::now() - time_without_gil);
+    entry->gil_seconds = std::max(held - entry->sources_own_seconds, 0.0);
+  }
   after_error_ = !entry->error.is_none();
   if (streaming_) {
     for_consumer_.ring();

@@ -8,6 +8,7 @@
 #include "python/bell.h"
 #include "python/copy.h"
 #include "python/pacer.h"
+#include "python/totals.h"
 
 namespace mtc {
 
@@ -34,21 +35,10 @@ struct Entry {
   double source_seconds = 0;
   double start_seconds = 0;
   double state_seconds = 0;
-};
-
-// Sums over the delivered batches. PrefetchStats describes them.
-struct Totals {
-  int64_t batches = 0;
-  int64_t worker_batches = 0;
-  int64_t bytes = 0;
-  int64_t packed_tensors = 0;
-  int64_t large_tensors = 0;
-  int64_t own_to_leaves = 0;
-  double source_seconds = 0;
-  double staging_seconds = 0;
-  double state_seconds = 0;
-  double wait_seconds = 0;
-  double consumer_seconds = 0;
+  // The part of the pull in which the source waited, or ran code that is not ours.
+  double sources_own_seconds = 0;
+  // The rest, if our thread spent it with the GIL.
+  double gil_seconds = 0;
 };
 
 // The entries between one reader and one consumer. Every method needs the GIL, which guards it.
@@ -82,6 +72,7 @@ class Mailbox {
   void forget_last_delivery() { delivered_at_ = kNever; }
   void clear();
 
+  const std::shared_ptr<Totals>& totals() const { return totals_; }
   size_t size() const { return entries_.size(); }
   int64_t delivered() const { return delivered_; }
   int64_t posted() const { return delivered_ + static_cast<int64_t>(entries_.size()); }
@@ -94,7 +85,7 @@ class Mailbox {
   void await_entry();
   py::object deliver();
   void pass(const std::shared_ptr<Entry>& entry);
-  void count(const Entry& entry, const Copy& copy);
+  void count(const Entry& entry, Copy& copy);
 
   std::shared_ptr<Totals> totals_;
   size_t depth_;
@@ -109,6 +100,8 @@ class Mailbox {
   // When the call of next() that is under way began.
   Deadline asked_at_ = kNever;
   Deadline delivered_at_ = kNever;
+  // When the thread's pull began, less its time_without_gil by then. kNever between pulls.
+  Deadline turn_began_ = kNever;
   // The reader looks at these two without the GIL.
   std::atomic<bool> streaming_ = false;
   std::atomic<Deadline> reader_rests_until_ = Deadline();

@@ -9,6 +9,8 @@
 #include "python/gil.h"
 #include "python/hand_off.h"
 #include "python/prefetch_bindings.h"
+#include "python/record.h"
+#include "python/rows.h"
 #include "python/runtime.h"
 #include "python/tensor_object.h"
 
@@ -18,7 +20,7 @@ namespace {
 using CopyPtr = std::unique_ptr<Copy, CopyDeleter>;
 
 // `options` holds every copy option, checked, under its public name.
-Spec make_spec(const py::object& device, bool always_copy, const py::dict& options) {
+Spec make_spec(const py::object& device, bool always_copy, const py::dict& options, bool pins) {
   const auto flag = [&](const char* name) { return options[name].cast<bool>(); };
   const auto size = [&](const char* name) { return options[name].cast<int64_t>(); };
   return {.destination = {.device = c10::Device(py::str(device).cast<std::string>()),
@@ -31,11 +33,21 @@ Spec make_spec(const py::object& device, bool always_copy, const py::dict& optio
                       .contiguous = flag("contiguous")},
           .device = device,
           .exclude = options["exclude"].cast<py::frozenset>(),
-          .convert_numpy = flag("convert_numpy")};
+          .convert_numpy = flag("convert_numpy"),
+          .pins = pins};
 }
 
 void bind_spec(py::module_& module) {
-  py::class_<Spec>(module, "Spec", py::module_local()).def(py::init(&make_spec));
+  py::class_<Spec>(module, "Spec", py::module_local())
+      .def(py::init(&make_spec), py::arg(), py::arg(), py::arg(), py::arg("pins") = false);
+
+  py::enum_<NodeKind>(module, "RecordKind", py::module_local())
+      .value("NAMED_TUPLE", NodeKind::kNamedTuple)
+      .value("DATACLASS", NodeKind::kDataclass)
+      .value("ORDERED_DICT", NodeKind::kOrderedDict);
+  py::class_<Record>(module, "Record", py::module_local())
+      .def(py::init<NodeKind, py::tuple, py::object>());
+  py::class_<Rows>(module, "Rows", py::module_local()).def_static("of", &Rows::of);
 
   py::enum_<Treatment>(module, "Treatment", py::module_local())
       .value("UNTOUCHED", Treatment::kUntouched)
@@ -43,11 +55,13 @@ void bind_spec(py::module_& module) {
       .value("OWN_TO", Treatment::kOwnTo);
 
   module.def("set_hooks", [](py::object classify, py::object move, py::object use_on_current_stream,
-                             py::object blame) {
+                             py::object blame, py::object field, py::object pin) {
     hooks() = {.classify = std::move(classify),
                .move = std::move(move),
                .use_on_current_stream = std::move(use_on_current_stream),
-               .blame = std::move(blame)};
+               .blame = std::move(blame),
+               .field = std::move(field),
+               .pin = std::move(pin)};
   });
 }
 
@@ -95,8 +109,8 @@ void bind_hand_off(py::module_& module) {
       .def("pinned_bytes", &SlotFile::pinned_bytes)
       .def("pack",
            [](const std::shared_ptr<SlotFile>& file, py::handle batch, const Spec& spec,
-              const py::list& holes) {
-             const PackedBatch packed = pack_batch(file, batch, spec, holes);
+              const py::list& holes, bool even_empty) {
+             const PackedBatch packed = pack_batch(file, batch, spec, holes, even_empty);
              return py::make_tuple(packed.slot, packed.objects, packed.hole_views);
            })
       .def("redeem", [](SlotFile& file, uint32_t index, uint64_t owner) {

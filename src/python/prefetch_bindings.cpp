@@ -1,6 +1,7 @@
 #include "python/prefetch_bindings.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <pybind11/stl.h>
 
 #include <memory>
 
@@ -38,7 +39,9 @@ void bind_prefetch(py::module_& module) {
       .def_readwrite("copy", &Entry::copy)
       .def_readwrite("error", &Entry::error)
       .def_readwrite("start_seconds", &Entry::start_seconds)
-      .def_readwrite("state_seconds", &Entry::state_seconds);
+      .def_readwrite("state_seconds", &Entry::state_seconds)
+      .def_readonly("source_seconds", &Entry::source_seconds)
+      .def_readwrite("sources_own_seconds", &Entry::sources_own_seconds);
 
   py::class_<Totals, std::shared_ptr<Totals>>(module, "Totals", py::module_local())
       .def(py::init<>())
@@ -52,7 +55,11 @@ void bind_prefetch(py::module_& module) {
       .def_readonly("staging_seconds", &Totals::staging_seconds)
       .def_readonly("state_seconds", &Totals::state_seconds)
       .def_readonly("wait_seconds", &Totals::wait_seconds)
-      .def_readonly("consumer_seconds", &Totals::consumer_seconds);
+      .def_readonly("consumer_seconds", &Totals::consumer_seconds)
+      .def_readonly("gil_seconds", &Totals::gil_seconds)
+      .def_readonly("own_to_types", &Totals::own_to_types)
+      .def_property_readonly("stream_wait_seconds",
+                             [](Totals& totals) { return totals.stream_waits.seconds(); });
 
   py::class_<Mailbox, std::shared_ptr<Mailbox>>(module, "Mailbox", py::module_local())
       .def(py::init<std::shared_ptr<Totals>, size_t, double, double>())
@@ -65,6 +72,7 @@ void bind_prefetch(py::module_& module) {
       .def("forget_last_delivery", &Mailbox::forget_last_delivery)
       .def("clear", &Mailbox::clear)
       .def_property_readonly("streaming", &Mailbox::streaming)
+      .def_property_readonly("totals", &Mailbox::totals)
       .def_property_readonly("size", &Mailbox::size)
       .def_property_readonly("delivered", &Mailbox::delivered)
       .def_property_readonly("posted", &Mailbox::posted)

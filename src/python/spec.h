@@ -14,6 +14,8 @@ struct Spec {
   py::object device;
   py::frozenset exclude;
   bool convert_numpy = true;
+  // The source would have pinned its batches, and has left that to us.
+  bool pins = false;
 };
 
 }  // namespace mtc

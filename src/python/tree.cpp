@@ -6,6 +6,7 @@
 #include "plan/limits.h"
 #include "python/errors.h"
 #include "python/gil.h"
+#include "python/record.h"
 #include "python/tensor_object.h"
 
 namespace mtc {
@@ -34,9 +35,16 @@ py::list Tree::path_to(size_t node) const {
     steps.push_back({.node = index, .position = position, .children_seen = 0});
   }
   py::list path;
-  for (const Step& step : std::span(steps).subspan(1)) {
-    const py::object& key = nodes_[step.node].key;
-    path.append(key ? key : py::int_(step.position));
+  for (size_t level = 1; level < steps.size(); ++level) {
+    const py::object& key = nodes_[steps[level].node].key;
+    const NodeKind parent = nodes_[steps[level - 1].node].kind;
+    if (!key) {
+      path.append(steps[level].position);
+    } else if (parent == NodeKind::kNamedTuple || parent == NodeKind::kDataclass) {
+      path.append(call(hooks().field, key));
+    } else {
+      path.append(key);
+    }
   }
   return path;
 }
@@ -69,7 +77,13 @@ class Tree::Rebuilder {
       case NodeKind::kTuple:
         return filled(checked(PyTuple_New(node.children)));
       case NodeKind::kDict:
-        return dict(node);
+        return keyed(node, checked(PyDict_New()), PyDict_SetItem);
+      case NodeKind::kOrderedDict:
+        return keyed(node, checked(PyODict_New()), PyODict_SetItem);
+      case NodeKind::kNamedTuple:
+        return new_named_tuple(node.object, filled(checked(PyTuple_New(node.children))));
+      case NodeKind::kDataclass:
+        return keyed(node, new_dataclass(node.object), PyObject_GenericSetAttr);
       case NodeKind::kCustom:
         return custom(node, index);
       default:
@@ -97,15 +111,15 @@ class Tree::Rebuilder {
     return sequence;
   }
 
-  py::object dict(const Node& node) {
-    py::object dict = checked(PyDict_New());
+  py::object keyed(const Node& node, py::object container,
+                   int (*set)(PyObject*, PyObject*, PyObject*)) {
     for (uint32_t child = 0; child < node.children; ++child) {
       PyObject* key = tree_->nodes_[next_node_].key.ptr();
-      if (PyDict_SetItem(dict.ptr(), key, next().ptr()) != 0) {
+      if (set(container.ptr(), key, next().ptr()) != 0) {
         throw py::error_already_set();
       }
     }
-    return dict;
+    return container;
   }
 
   py::object custom(const Node& node, size_t index) {

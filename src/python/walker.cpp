@@ -12,8 +12,10 @@
 #include "python/array_views.h"
 #include "python/errors.h"
 #include "python/gil.h"
+#include "python/rows.h"
 #include "python/scalars.h"
 #include "python/tensor_object.h"
+#include "python/treatments.h"
 
 namespace mtc {
 namespace {
@@ -67,8 +69,11 @@ class Walker {
       visit_items(object, py::reinterpret_borrow<py::object>(object), py::handle());
     } else {
       auto other = py::reinterpret_borrow<py::object>(object);
-      visit_pending();
-      visit_other(std::move(other));
+      const Treatments::Way& way = treatments_.of(Py_TYPE(object));
+      if (way.record == nullptr || !visit_record(other, way)) {
+        visit_pending();
+        visit_other(std::move(other), way);
+      }
     }
   }
 
@@ -78,15 +83,21 @@ class Walker {
     };
     for (const OutlineNode& outline : block.outline()) {
       const auto kind = static_cast<NodeKind>(outline.kind);
-      if (kind == NodeKind::kObject && move_objects) {
-        visit(object_at(outline.object), object_at(outline.key));
+      const bool moves = kind == NodeKind::kObject && move_objects;
+      auto object = py::reinterpret_borrow<py::object>(object_at(outline.object));
+      if (spec_->pins && (kind == NodeKind::kObject || kind == NodeKind::kExcluded) &&
+          !is_builtin_scalar(object.ptr())) {
+        object = call(hooks().pin, object, py::bool_(moves));
+      }
+      if (moves) {
+        visit(object.ptr(), object_at(outline.key));
         continue;
       }
       visit_pending();
       Node& node = add_node(object_at(outline.key));
       node.kind = kind;
       node.children = outline.children;
-      keep(object_at(outline.object));
+      keep(object.ptr());
       if (is_array(kind)) {
         ArrayView view = block.next_array();
         view.origin = origin;
@@ -245,12 +256,42 @@ class Walker {
     walk_.sources.arrays.push_back(std::move(array));
   }
 
-  void visit_other(py::object object) {
-    py::object treatment = classify(Py_TYPE(object.ptr()));
-    if (treatment.is(numpy_)) {
+  void visit_rows(py::object object) {
+    const auto& rows = object.cast<const Rows&>();
+    const ArrayView view = rows.view();
+    add_leaf(view, route_of_host_array(view), NodeKind::kTensor, true);
+    walk_.sources.tensors.push_back(rows.table());
+    walk_.sources.arrays.push_back(std::move(object));
+  }
+
+  bool visit_record(const py::object& object, const Treatments::Way& way) {
+    Record::Children children;
+    if (!way.record->open(object.ptr(), children)) {
+      return false;
+    }
+    Node& node = walk_.tree[current_];
+    node.kind = way.record->kind;
+    if (has_object(node.kind)) {
+      node.object = way.type;
+    }
+    enter(object.ptr(), std::ssize(children));
+    for (const auto& [key, value] : children) {
+      visit(value.ptr(), key.ptr());
+    }
+    parents_.pop_back();
+    return true;
+  }
+
+  void visit_other(py::object object, const Treatments::Way& way) {
+    if (way.is_numpy) {
       visit_numpy(std::move(object));
       return;
     }
+    if (way.is_rows) {
+      visit_rows(std::move(object));
+      return;
+    }
+    py::object treatment = way.treatment;
     if (!hand_off_ && PyObject_TypeCheck(object.ptr(), tensor_type_) != 0 &&
         route_of_special(tensor_of(object.ptr())) == Route::kUntouched) {
       leave_or_move(object.ptr(), Route::kUntouched);
@@ -279,32 +320,19 @@ class Walker {
     visit_items(container.ptr(), children, keys);
   }
 
-  // Asked once a walk for each type, so that a type registered later is never missed.
-  py::object classify(PyTypeObject* type) {
-    const py::handle key(reinterpret_cast<PyObject*>(type));
-    if (!treatments_) {
-      treatments_ = py::dict();
-      numpy_ = py::cast(Treatment::kNumpy).attr("NUMPY");  // The one that Python hands out.
-    }
-    if (PyObject* known = PyDict_GetItem(treatments_.ptr(), key.ptr())) {
-      return py::reinterpret_borrow<py::object>(known);
-    }
-    py::object treatment = call(hooks().classify, key, py::bool_(hand_off_));
-    treatments_[key] = treatment;
-    return treatment;
-  }
-
   void leave_or_move(PyObject* object, Route route) {
     keep(object);
     if (route == Route::kUntouched || hand_off_) {
       return;
     }
-    py::object moved = call(
-        hooks().move, py::handle(object), spec_->device, py::bool_(spec_->destination.always_copy),
-        py::bool_(spec_->options.contiguous), py::bool_(note_plain_download(object)));
+    py::object moved =
+        call(hooks().move, py::handle(object), spec_->device,
+             py::bool_(spec_->destination.always_copy), py::bool_(spec_->options.contiguous),
+             py::bool_(spec_->pins), py::bool_(note_plain_download(object)));
     walk_.tree[current_].object = moved;
     walk_.moved.push_back(std::move(moved));
     ++walk_.tally.own_to;
+    walk_.tally.own_to_types.emplace(Py_TYPE(object)->tp_name);
   }
 
   // Whether the leaf's `.to()` need not block: PyTorch then copies its bytes to pinned memory, and
@@ -336,8 +364,7 @@ class Walker {
   bool hand_off_;
   bool excludes_;
   PyTypeObject* tensor_type_ = tensor_type();
-  py::object treatments_;
-  py::object numpy_;
+  Treatments treatments_{hand_off_};
   c10::SmallVector<PyObject*, 16> parents_;
   c10::SmallVector<Pending, kMaxPending> pending_;
   // The node being visited, and the one to blame for an error.

@@ -4,6 +4,8 @@
 #include <c10/util/SmallVector.h>
 
 #include <memory>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "plan/leaf.h"
@@ -29,6 +31,7 @@ struct Tally {
   int64_t large = 0;
   int64_t own_to = 0;
   int64_t bytes = 0;
+  std::set<std::string> own_to_types;
 };
 
 // A batch taken apart.

@@ -104,9 +104,8 @@ void BlockReader::check_outline(size_t objects) {
     require(!parents.empty(), "its outline goes on past the root");
     require(node.kind <= static_cast<uint32_t>(NodeKind::kCustom), "a node is of no known kind");
     const auto kind = static_cast<NodeKind>(node.kind);
-    const bool has_object =
-        kind == NodeKind::kObject || kind == NodeKind::kExcluded || kind == NodeKind::kCustom;
-    require(has_object ? node.object < objects : node.object == kNoObject, "an object is missing");
+    require(has_object(kind) ? node.object < objects : node.object == kNoObject,
+            "an object is missing");
     require(node.key < objects || (node.key == kNoObject && !parents.back().needs_keys),
             "a key is missing");
     require(is_container(kind) || node.children == 0, "a leaf has children");
@@ -114,7 +113,7 @@ void BlockReader::check_outline(size_t objects) {
     --parents.back().children_left;
     if (is_container(kind)) {
       require(parents.size() <= kMaxNesting, "it is nested too deeply");
-      parents.push_back({.children_left = node.children, .needs_keys = kind == NodeKind::kDict});
+      parents.push_back({.children_left = node.children, .needs_keys = needs_keys(kind)});
     }
     while (!parents.empty() && parents.back().children_left == 0) {
       parents.pop_back();

@@ -24,6 +24,10 @@ enum class NodeKind : uint8_t {
   kList,
   kTuple,
   kDict,
+  kOrderedDict,
+  // The object of these two is their class.
+  kNamedTuple,
+  kDataclass,
   kCustom,  // any other container; its object rebuilds it
 };
 
@@ -33,6 +37,14 @@ constexpr bool is_array(NodeKind kind) {
 
 constexpr bool is_container(NodeKind kind) {
   return kind >= NodeKind::kList;
+}
+
+constexpr bool has_object(NodeKind kind) {
+  return kind == NodeKind::kObject || kind == NodeKind::kExcluded || kind >= NodeKind::kNamedTuple;
+}
+
+constexpr bool needs_keys(NodeKind kind) {
+  return kind == NodeKind::kDict || kind == NodeKind::kOrderedDict || kind == NodeKind::kDataclass;
 }
 
 inline constexpr uint32_t kNoObject = std::numeric_limits<uint32_t>::max();

@@ -78,6 +78,13 @@ class CudaDevice final : public Device {
           "make a stream wait");
   }
 
+  StopwatchPtr start_stopwatch(c10::Stream stream) override {
+    const Scope scope(index_);
+    return capturing(stream)
+               ? nullptr
+               : std::make_unique<CudaStopwatch>(index_, timed_events_, handle_of(stream));
+  }
+
   void drain(c10::Stream stream) noexcept override {
     const RelaxedCapture capture;
     if (cudaStreamSynchronize(handle_of(stream)) != cudaSuccess) {
@@ -176,7 +183,8 @@ class CudaDevice final : public Device {
   c10::DeviceIndex index_;
   c10::Stream free_lane_;
   c10::Stream ordered_lane_;
-  EventCache events_;
+  EventCache events_{cudaEventDisableTiming};
+  EventCache timed_events_{cudaEventDefault};
 };
 
 }  // namespace

@@ -12,6 +12,8 @@ namespace mtc::cuda {
 // One device's spare events. Creating one costs as much as recording it.
 class EventCache {
  public:
+  explicit EventCache(unsigned flags) : flags_(flags) {}
+
   // The cache's device is current.
   cudaEvent_t take() {
     {
@@ -23,7 +25,7 @@ class EventCache {
       }
     }
     cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+    check(cudaEventCreateWithFlags(&event, flags_), "create an event");
     return event;
   }
 
@@ -34,6 +36,7 @@ class EventCache {
   }
 
  private:
+  unsigned flags_;
   std::mutex mutex_;
   std::vector<cudaEvent_t> spare_;
 };
@@ -65,6 +68,36 @@ class CudaEvent final : public Event {
   EventCache* cache_;
   cudaEvent_t event_;
   std::atomic<bool> seen_done_ = false;
+};
+
+class CudaStopwatch final : public Stopwatch {
+ public:
+  // The cache's events keep time, and its device is current.
+  CudaStopwatch(c10::DeviceIndex device, EventCache& cache, cudaStream_t stream)
+      : device_(device), stream_(stream), start_(device, cache), end_(device, cache) {
+    check(cudaEventRecord(start_.handle(), stream_), "record an event");
+  }
+
+  void stop() override {
+    const Scope scope(device_);
+    check(cudaEventRecord(end_.handle(), stream_), "record an event");
+  }
+
+  std::optional<double> seconds() override {
+    if (!end_.done()) {
+      return std::nullopt;
+    }
+    const Scope scope(device_);
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, start_.handle(), end_.handle()), "read a time");
+    return milliseconds / 1000.0;
+  }
+
+ private:
+  c10::DeviceIndex device_;
+  cudaStream_t stream_;
+  CudaEvent start_;
+  CudaEvent end_;
 };
 
 }  // namespace mtc::cuda

@@ -1,0 +1,74 @@
+"""Lets the engine gather a TensorDataset's rows, where that gives what the loader would collate."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+
+from .. import _compat
+from .._extension import _C
+from .._workers import current
+
+
+def _methods() -> tuple[object, ...]:
+    return TensorDataset.__getitem__, Subset.__getitem__, Subset.__getitems__
+
+
+_STOCK_METHODS = _methods()
+
+
+class Table:
+    """Stands in for an iterator's fetcher. For any caller but its feed, it changes nothing."""
+
+    def __init__(self, fetcher: Any, dataset: Any) -> None:
+        self._fetcher = fetcher
+        self._dataset = dataset
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._fetcher, name)
+
+    def fetch(self, indices: Any) -> Any:
+        is_wanted = getattr(current.waiter, "table", None) is self and type(indices) is list
+        rows = _rows_of(self._dataset, indices) if is_wanted else None
+        return rows or self._fetcher.fetch(indices)
+
+
+def _rows_of(dataset: Any, indices: list[Any]) -> list[_C.Rows] | None:
+    """None for all that is unusual, including what the plain fetch will raise an error for."""
+    while type(dataset) is Subset and "__getitems__" not in vars(dataset):
+        chosen = dataset.indices
+        try:
+            if type(chosen) in (list, tuple, range):
+                indices = [chosen[index] for index in indices]
+            elif _is_index_array(chosen) and set(map(type, indices)) == {int}:
+                indices = np.asarray(chosen)[indices].tolist()
+            else:
+                return None
+        except (IndexError, TypeError):
+            return None
+        dataset = dataset.dataset
+    if type(dataset) is not TensorDataset or hasattr(dataset, "__getitems__"):
+        return None
+    return _C.Rows.of(tuple(dataset.tensors), indices)
+
+
+def _is_index_array(array: Any) -> bool:
+    if type(array) is torch.Tensor:
+        return bool(array.dtype == torch.int64 and array.ndim == 1 and array.is_cpu)
+    return bool(type(array) is np.ndarray and array.dtype.kind == "i" and array.ndim == 1)
+
+
+def table_of(loader: Any, iterator: Any) -> Table | None:
+    if not isinstance(loader, DataLoader) or type(loader.dataset) not in (TensorDataset, Subset):
+        return None
+    parts = _compat.collation()
+    if parts is None or loader.collate_fn is not default_collate or loader.batch_sampler is None:
+        return None
+    is_stock = parts.handlers.get(torch.Tensor) is parts.stack and _methods() == _STOCK_METHODS
+    if not is_stock or isinstance((), tuple(parts.handlers)):
+        return None
+    table: Table | None = _compat.wrap_fetcher(iterator, lambda f: Table(f, loader.dataset))
+    return table

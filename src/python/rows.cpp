@@ -1,0 +1,77 @@
+#include "python/rows.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "plan/limits.h"
+#include "plan/strides.h"
+#include "python/array_views.h"
+#include "python/tensor_object.h"
+
+namespace mtc {
+namespace {
+
+bool is_plain_table(py::handle table, int64_t last_row) {
+  if (Py_TYPE(table.ptr()) != tensor_type()) {
+    return false;
+  }
+  const at::TensorBase& tensor = tensor_of(table.ptr());
+  if (!tensor.is_cpu() || !has_plain_storage(tensor) || tensor.requires_grad() ||
+      tensor.dim() == 0 || std::cmp_greater(tensor.dim(), kMaxRank) || tensor.size(0) <= last_row) {
+    return false;
+  }
+  // Only a stack of four or five dimensions can come out channels-last.
+  return tensor.dim() < 4 ||
+         std::ranges::equal(tensor.strides(), row_major_strides(tensor.sizes()));
+}
+
+}  // namespace
+
+Rows::Rows(py::object table, std::shared_ptr<const std::vector<int64_t>> rows)
+    : table_(std::move(table)),
+      rows_(std::move(rows)),
+      table_sizes_(tensor_of(table_.ptr()).sizes().vec()),
+      sizes_(table_sizes_) {
+  sizes_[0] = std::ssize(*rows_);
+}
+
+py::object Rows::of(const py::tuple& tables, const py::list& rows) {
+  auto numbers = std::make_shared<std::vector<int64_t>>();
+  numbers->reserve(rows.size());
+  for (const py::handle row : rows) {
+    int overflow = 0;
+    const bool is_int = PyLong_CheckExact(row.ptr()) != 0;
+    numbers->push_back(is_int ? PyLong_AsLongLongAndOverflow(row.ptr(), &overflow) : -1);
+    if (numbers->back() < 0) {
+      return py::none();
+    }
+  }
+  if (numbers->empty() || tables.empty()) {
+    return py::none();
+  }
+  const int64_t last_row = std::ranges::max(*numbers);
+  py::list batch;
+  for (const py::handle table : tables) {
+    if (!is_plain_table(table, last_row)) {
+      return py::none();
+    }
+    batch.append(py::cast(Rows(py::reinterpret_borrow<py::object>(table), numbers)));
+  }
+  return batch;
+}
+
+ArrayView Rows::view() const {
+  const at::TensorBase& tensor = tensor_of(table_.ptr());
+  if (!tensor.is_cpu() || !tensor.sizes().equals(table_sizes_)) {
+    throw std::runtime_error("the dataset's tensor changed while its rows were being read");
+  }
+  ArrayView view = view_of_tensor(tensor);
+  view.sizes = sizes_;
+  view.rows = rows_->data();
+  view.known_dense = false;
+  view.known_row_major = false;
+  return view;
+}
+
+}  // namespace mtc

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "python/hooks.h"
+#include "python/record.h"
+
+namespace mtc {
+
+// What one walk does with each type that it does not know itself. Python is asked once a walk for
+// each type, so that one which is registered later is never missed.
+class Treatments {
+ public:
+  struct Way {
+    // Keeps the type's address from being reused.
+    py::object type;
+    // A Treatment, or a function that opens an instance.
+    py::object treatment;
+    // The description that `record` points into.
+    py::object described;
+    const Record* record = nullptr;
+    bool is_numpy = false;
+    bool is_rows = false;
+  };
+
+  explicit Treatments(bool in_worker) : in_worker_(in_worker) {}
+
+  // The reference lasts as long as this object.
+  const Way& of(PyTypeObject* type) {
+    if (type != last_type_) {
+      const auto known = ways_.find(type);
+      last_ = known != ways_.end() ? &known->second : &ask(type);
+      last_type_ = type;
+    }
+    return *last_;
+  }
+
+ private:
+  const Way& ask(PyTypeObject* type);
+
+  bool in_worker_;
+  std::unordered_map<PyTypeObject*, Way> ways_;
+  PyTypeObject* last_type_ = nullptr;
+  const Way* last_ = nullptr;
+};
+
+}  // namespace mtc

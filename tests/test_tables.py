@@ -1,0 +1,119 @@
+"""A TensorDataset's rows are gathered by the engine, and equal what the loader would collate."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import MIB, assert_same, by_to, library
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+
+from mtc_loader import Prefetcher
+
+
+@pytest.fixture
+def fetches(monkeypatch):
+    """Counts the batches that were collated row by row."""
+    calls, stack = [], torch.stack
+    monkeypatch.setattr(torch, "stack", lambda *a, **k: calls.append(1) or stack(*a, **k))
+    return calls
+
+
+def compare(device, dataset, fetches, cls=DataLoader, **options):
+    """Returns whether the engine gathered every batch."""
+    torch.manual_seed(0)
+    plain = cls(dataset, **options)
+    expected = [by_to(list(plain), device) for _ in range(2)], torch.rand(1)
+    fetches.clear()
+    torch.manual_seed(0)
+    ours = Prefetcher(cls(dataset, **options), device)
+    assert_same(([list(ours) for _ in range(2)], torch.rand(1)), expected)
+    return not fetches
+
+
+@st.composite
+def tables(draw):
+    shape = [13, *draw(st.lists(st.integers(0, 4), max_size=2))]
+    dtype = draw(st.sampled_from([torch.bool, torch.int16, torch.float32, torch.complex128]))
+    order = draw(st.permutations(range(len(shape))))
+    step = draw(st.integers(1, 2))
+    table = torch.randint(100, [step * shape[dim] for dim in order]).to(dtype)
+    return table[(slice(None, None, step),) * len(shape)].permute(*np.argsort(order))
+
+
+@settings(max_examples=40)
+@given(columns=st.lists(tables(), min_size=1, max_size=3), size=st.integers(1, 14))
+def test_tables_of_any_strides_are_gathered(device, fetches, columns, size):
+    assert compare(device, TensorDataset(*columns), fetches, batch_size=size, shuffle=True)
+
+
+def test_rows_that_span_parts_and_slices_are_gathered(device, fetches):
+    wide = torch.rand(9, 3, 5, MIB // 30 + 1)
+    dataset = TensorDataset(wide, wide[:, :, 0, ::2], torch.arange(9))
+    pins = torch.cuda.is_available() and device.type == "cuda"
+    assert compare(device, dataset, fetches, batch_size=5, shuffle=True, pin_memory=pins)
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor])
+def test_subsets_are_gathered(device, fetches, kind):
+    dataset = Subset(Subset(TensorDataset(torch.rand(20, 3)), range(2, 20)), kind([5, 0, 9, 9, 2]))
+    assert compare(device, dataset, fetches, batch_size=2, shuffle=True, drop_last=True)
+
+
+class Doubling(TensorDataset):
+    def __getitem__(self, index):
+        return (2 * self.tensors[0][index],)
+
+
+ROWS = torch.rand(6, 3)
+IMAGES = torch.rand(6, 4, 4, 2).permute(0, 3, 1, 2)
+UNUSUAL = {
+    "subclass": (Doubling(ROWS), {"batch_size": 2}),
+    "collate": (
+        TensorDataset(ROWS),
+        {"batch_size": 2, "collate_fn": lambda s: default_collate(s[::-1])},
+    ),
+    "channels last": (TensorDataset(IMAGES), {"batch_size": 2}),
+    "one channel": (TensorDataset(torch.rand(6, 4, 4, 1).permute(0, 3, 1, 2)), {"batch_size": 2}),
+    "conjugate": (TensorDataset(ROWS.cfloat().conj()), {"batch_size": 2}),
+    "gradient": (TensorDataset(ROWS.clone().requires_grad_()), {"batch_size": 2}),
+    "negative": (TensorDataset(ROWS), {"batch_sampler": [[-1, 0]]}),
+    "bools": (TensorDataset(ROWS), {"batch_sampler": [[True, True]]}),
+}
+
+
+@pytest.mark.parametrize("case", UNUSUAL)
+def test_anything_unusual_is_collated_as_ever(device, fetches, case):
+    dataset, options = UNUSUAL[case]
+    assert not compare(device, dataset, fetches, **options)
+
+
+def test_a_row_that_does_not_exist_raises_the_plain_error_in_its_place(device):
+    batches = iter(
+        Prefetcher(DataLoader(TensorDataset(ROWS), batch_sampler=[[0], [6], [1]]), device)
+    )
+    next(batches)
+    with pytest.raises(IndexError, match="index 6 is out of bounds"):
+        next(batches)
+    assert_same(next(batches), [ROWS[1:2].to(device)])
+
+
+def test_a_batch_has_the_rows_of_the_moment_of_its_pull(device):
+    table = torch.zeros(8, MIB)
+    batches = iter(Prefetcher(DataLoader(TensorDataset(table), 4), device))
+    next(batches)
+    table.fill_(1)
+    assert not next(batches)[0].any()
+
+
+def test_a_stateful_loader_is_gathered_and_resumes(device, fetches):
+    cls = library("torchdata.stateful_dataloader").StatefulDataLoader
+    dataset = TensorDataset(torch.arange(12))
+    assert compare(device, dataset, fetches, cls, batch_size=2, shuffle=True)
+    first, plain = Prefetcher(cls(dataset, 2, shuffle=True), device), cls(dataset, 2, shuffle=True)
+    batches = iter(first)
+    list(itertools.islice(batches, 2))
+    plain.load_state_dict(first.state_dict())
+    assert_same(by_to(list(plain), device), list(batches))
