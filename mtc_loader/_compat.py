@@ -60,7 +60,8 @@ def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
 
 def flattens_whole(index: object) -> bool:
     """For PyG's indices: whether `__tensor_flatten__` names every tensor that `.to()` moves."""
-    caches = _find(index, "_T_index", ())
+    has_transpose = hasattr(index, "sort_order")
+    caches = _find(index, "_T_index", [_MISSING]) if has_transpose else []
     return _has(index, "__tensor_flatten__") and all(cache is None for cache in caches)
 
 

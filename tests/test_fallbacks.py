@@ -7,8 +7,8 @@ from collections import namedtuple
 import pytest
 import torch
 from recorder import QUIET, recorder_class, shuffled
-from support import assert_same, by_to, numbers, readers, stall
-from torch.utils.data import DataLoader
+from support import assert_same, by_to, library, numbers, readers, stall
+from torch.utils.data import DataLoader, TensorDataset
 
 from mtc_loader import Prefetcher, _compat, enforce_contiguity, load, packed_collate, start_copy
 from mtc_loader._prefetch.adapters import ADAPTERS
@@ -79,6 +79,38 @@ def test_a_pinning_loader_without_workers(take_away, name):
     take_away(name)
     loader = DataLoader(SAMPLES, 2, pin_memory=True)
     assert_same(list(Prefetcher(loader, "cuda")), by_to(list(loader), "cuda"))
+
+
+@pytest.mark.parametrize("name", ["_dataset_fetcher", "fetch", "default_collate_fn_map"])
+def test_a_table(device, take_away, name):
+    take_away(name)
+    loader = DataLoader(TensorDataset(torch.rand(7, 3)), 2)
+    assert_same(list(Prefetcher(loader, device)), by_to(list(loader), device))
+
+
+@pytest.mark.parametrize("name", ["_it", "_ParallelMapperImpl", "_mp_context", "_apply_udf"])
+def test_a_parallel_mapper(take_away, name):
+    nodes = library("torchdata.nodes")
+    mapper = nodes.ParallelMapper(
+        nodes.IterableWrapper(range(3)), torch.tensor, 1, method="process"
+    )
+    take_away(name)
+    assert numbers(Prefetcher(nodes.Loader(mapper), "cpu")) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["_T_index", "__tensor_flatten__"])
+def test_a_graph_index(device, take_away, name):
+    edges = library("torch_geometric").EdgeIndex([[0, 1, 1], [1, 0, 2]], sort_order="row")
+    take_away(name)
+    prefetcher = Prefetcher([edges.fill_cache_()], device)
+    (result,) = prefetcher
+    assert_same(vars(result), vars(edges.to(device, copy=True)))
+    assert prefetcher.stats().own_to_leaves == 1
+
+
+def test_the_benchmarks_buffer(take_away):
+    take_away("_new_shared")
+    assert _compat.shared_bytes(5).shape == (5,)
 
 
 def test_containers_without_pytree(device, take_away, monkeypatch):
