@@ -20,12 +20,6 @@ _ON_DEMAND = (
     "The loader is read on demand: it has a time-out or persistent workers, and its wait for them "
     "cannot be controlled."
 )
-_UNPACKED = (
-    "Some batches were not uploaded from the workers' memory. The loader's iterator is not "
-    "PyTorch's own, its workers are threads or started earlier, or a batch had nothing to pack. "
-    "For workers that start earlier, make the loader with collate_fn=packed_collate(...) and "
-    "pin_memory=False."
-)
 
 
 class Feed:
@@ -208,7 +202,7 @@ class Feed:
         batch = entry.batch
         if type(batch) is not Packet:
             if self._wants_packets or self.source.starts_workers_late:
-                self.source.plain_routes[_UNPACKED] = None
+                self.source.unpacked_batches += 1
             if self._pin is not None:
                 batch = _pin_objects(batch, self._pin)
             settled = self._from_processes or self._pins

@@ -141,7 +141,7 @@ class Pipeline:
         totals = {name: getattr(self.totals, name) for name in names if hasattr(self.totals, name)}
         stats = PrefetchStats(**totals, staging_bytes=_C.staging_bytes())
         own_to = map(_OWN_TO.format, sorted(self.totals.own_to_types))
-        stats.plain_routes = (*self.source.named_routes(), *own_to)
+        stats.plain_routes = (*self.source.named_routes(stats.worker_batches), *own_to)
         if channel := self.source.channel:
             stats.slot_bytes = channel.file.slot_bytes()
             stats.pinned_slot_bytes = channel.file.pinned_bytes()

@@ -17,6 +17,13 @@ from . import restarts
 from .adapters import ADAPTERS
 from .disposal import dispose
 
+_UNPACKED = (
+    "Most batches were not uploaded from the workers' memory. The loader's iterator is not "
+    "PyTorch's own, its workers are threads or started earlier, or a batch had nothing to pack. "
+    "For workers that start earlier, make the loader with collate_fn=packed_collate(...) and "
+    "pin_memory=False."
+)
+
 
 class Source:
     def __init__(self, iterable: Iterable[Any], settings: Settings) -> None:
@@ -33,6 +40,8 @@ class Source:
         self.channel: Channel | None = None
         #: An ordered set of the sentences for `PrefetchStats.plain_routes`.
         self.plain_routes: dict[str, None] = {}
+        #: Those that came from workers the ordinary way.
+        self.unpacked_batches = 0
         self._packs: bool = settings["pack_in_workers"]
 
     def __del__(self) -> None:
@@ -107,8 +116,12 @@ class Source:
         if self._keeper is not None and (kept := self.kept_iterator()) is not None:
             setattr(self.iterable, self._keeper, Unpacking(kept))
 
-    def named_routes(self) -> list[str]:
-        return [f"{type(self.iterable).__name__}: {route}" for route in self.plain_routes.copy()]
+    def named_routes(self, packed_batches: int) -> list[str]:
+        routes = list(self.plain_routes.copy())
+        # A few are no sign of anything: an earlier loop of the user's may have received them.
+        if self.unpacked_batches > packed_batches:
+            routes.append(_UNPACKED)
+        return [f"{type(self.iterable).__name__}: {route}" for route in routes]
 
     def generators(self) -> list[torch.Generator]:
         """The random generators that a DataLoader was given for itself."""

@@ -14,6 +14,15 @@ def _grad_modes() -> tuple[bool, bool]:
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
 
+def _streams(target: torch.device) -> list[torch.cuda.Stream]:
+    """The current stream of the current GPU, and then that of a target which is another."""
+    if not torch.cuda.is_initialized():
+        return []
+    current = torch.cuda.current_device()
+    indexes = {current: None, target.index if target.type == "cuda" else current: None}
+    return [torch.cuda.current_stream(index) for index in indexes]
+
+
 class ThreadState:
     """The context variables, device, streams and PyTorch modes of the thread that makes it."""
 
@@ -22,15 +31,11 @@ class ThreadState:
         self._modes = _C.TorchThreadState()
         self._grad_modes = _grad_modes()
         self._target = target
-        self._streams = []
-        if torch.cuda.is_initialized():
-            self._streams.append(torch.cuda.current_stream())
-            if target.type == "cuda":
-                self._streams.append(torch.cuda.current_stream(target))
+        self._streams = _streams(target)
 
     def is_like_this_threads(self) -> bool:
         """Whether a plain tensor would be copied alike."""
-        return self._grad_modes == _grad_modes()
+        return self._grad_modes == _grad_modes() and self._streams == _streams(self._target)
 
     def run(self, function: Callable[[], None]) -> None:
         """For a thread that ends afterwards."""
