@@ -29,6 +29,7 @@ struct Job {
       : transfer(std::move(planned)),
         parts_left(transfer->slices()),
         groups_left(transfer->groups()),
+        next_slice(chains()),
         branches_left(chains() + 1) {
     for (size_t slice = 0; slice < parts_left.size(); ++slice) {
       parts_left[slice] = transfer->parts(slice);
@@ -41,6 +42,7 @@ struct Job {
   TransferPtr transfer;
   std::vector<std::atomic<size_t>> parts_left;
   std::atomic<size_t> groups_left;
+  std::atomic<size_t> next_slice;
   // One for each chain, and one for the tensors.
   std::atomic<size_t> branches_left;
 };
@@ -108,12 +110,39 @@ class Nodes {
 
   void plan_here(const TransferPtr& transfer) {
     transfer->plan(threads_);
-    split_.try_put(transfer);
+    split(transfer, route_, make_tensors_);
   }
 
-  bool help() { return fill_oldest(send_); }
+  bool help() { return make_oldest(join_) || fill_oldest(send_); }
 
  private:
+  template <typename Slices, typename Groups>
+  void split(const TransferPtr& transfer, Slices& route, Groups& make_tensors) {
+    const auto job = std::make_shared<Job>(transfer);
+    for (size_t slice = 0; slice < job->chains(); ++slice) {
+      route.try_put({.job = job, .index = slice});
+    }
+    for (size_t group = 0; group < transfer->groups(); ++group) {
+      groups_.push({.job = job, .index = group});
+      make_tensors.try_put({});
+    }
+  }
+
+  // Returns false if no group was waiting.
+  template <typename Receiver>
+  bool make_oldest(Receiver& join) {
+    Group group;
+    if (!groups_.try_pop(group)) {
+      return false;
+    }
+    group.job->transfer->make_tensors(group.index);
+    if (--group.job->groups_left == 0) {
+      group.job->transfer->publish_tensors();
+      join.try_put(group.job);
+    }
+    return true;
+  }
+
   // Finds the slice's memory, and asks for each of its parts to be filled.
   template <typename Receiver>
   void open(const Slice& slice, Receiver& stage) {
@@ -174,16 +203,10 @@ class Nodes {
                                        },
                                        kUrgent};
 
-  Node<TransferPtr, Slice, Group> split_{
+  Node<TransferPtr, Slice, flow::continue_msg> split_{
       graph_, flow::unlimited,
-      [](const TransferPtr& transfer, auto& ports) noexcept {
-        const auto job = std::make_shared<Job>(transfer);
-        for (size_t group = 0; group < transfer->groups(); ++group) {
-          std::get<1>(ports).try_put({.job = job, .index = group});
-        }
-        for (size_t slice = 0; slice < job->chains(); ++slice) {
-          std::get<0>(ports).try_put({.job = job, .index = slice});
-        }
+      [this](const TransferPtr& transfer, auto& ports) noexcept {
+        split(transfer, std::get<0>(ports), std::get<1>(ports));
       },
       kUrgent};
 
@@ -224,7 +247,7 @@ class Nodes {
         if (transfer.uses_pool()) {
           std::get<0>(ports).try_put({});
         }
-        const size_t next = slice.index + kSlicesAtOnce;
+        const size_t next = slice.job->next_slice++;
         if (next < transfer.slices() && !transfer.failed()) {
           std::get<1>(ports).try_put({.job = slice.job, .index = next});
         } else {
@@ -233,15 +256,12 @@ class Nodes {
       },
       kUrgent};
 
-  Node<Group, JobPtr> make_tensors_{graph_, flow::unlimited,
-                                    [](const Group& group, auto& ports) noexcept {
-                                      group.job->transfer->make_tensors(group.index);
-                                      if (--group.job->groups_left == 0) {
-                                        group.job->transfer->publish_tensors();
-                                        std::get<0>(ports).try_put(group.job);
-                                      }
-                                    },
-                                    kTensors};
+  // As with the parts, a waiting caller takes groups from here too.
+  tbb::concurrent_queue<Group> groups_;
+  Node<flow::continue_msg, JobPtr> make_tensors_{
+      graph_, flow::unlimited,
+      [this](flow::continue_msg, auto& ports) noexcept { make_oldest(std::get<0>(ports)); },
+      kTensors};
 
   // A join_node pairs one message from each port, and the number of chains varies.
   Node<JobPtr, TransferPtr> join_{graph_, flow::unlimited,

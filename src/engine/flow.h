@@ -28,7 +28,7 @@ class Flow {
   void run(const std::shared_ptr<Transfer>& transfer) noexcept;
   // For a transfer that the caller has claimed. The graph does all that follows the plan.
   void plan_here(const std::shared_ptr<Transfer>& transfer) noexcept;
-  // Stages one part of any transfer on the calling thread. Returns false if none is waiting.
+  // Makes one group of tensors or stages one part, of any transfer. Returns false if none waits.
   bool help() noexcept;
 
  private:
