@@ -98,6 +98,7 @@ if(MTC_EXTENSION)
     src/python/pacer.cpp
     src/python/prefetch_bindings.cpp
     src/python/record.cpp
+    src/python/rest.cpp
     src/python/rows.cpp
     src/python/runtime.cpp
     src/python/state_copy.cpp

@@ -103,6 +103,17 @@ def test_a_loader_without_workers_is_read_on_the_callers_thread(background, here
     assert [ident == threading.get_ident() for ident in prefetcher] == [here, here]
 
 
+@pytest.mark.parametrize(("waking", "threads"), [(3600, 0), (-1, 1)])
+def test_a_list_gets_a_thread_once_that_is_measured_to_pay(monkeypatch, device, waking, threads):
+    monkeypatch.setattr("mtc_loader._prefetch.readers._WAKING_SECONDS", waking)
+    source = [torch.tensor([number]) for number in range(60)]
+    with Prefetcher(source, device) as prefetcher:
+        batches = iter(prefetcher)
+        seen = list(itertools.islice(batches, 40))
+        assert len(readers()) == threads
+        assert_same([*seen, *batches], by_to(source, device))
+
+
 @both_modes
 @pytest.mark.parametrize("size", [4, MIB])
 def test_a_source_may_refill_one_buffer(device, background, size):

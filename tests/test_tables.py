@@ -117,3 +117,11 @@ def test_a_stateful_loader_is_gathered_and_resumes(device, fetches):
     list(itertools.islice(batches, 2))
     plain.load_state_dict(first.state_dict())
     assert_same(by_to(list(plain), device), list(batches))
+
+
+@pytest.mark.parametrize("stop", range(1, 6))
+def test_a_loop_that_continues_loses_no_rows_wherever_it_broke(device, stop):
+    loader = DataLoader(TensorDataset(torch.arange(20)), 2)
+    with Prefetcher(loader, device, continues=True) as ours:
+        seen = [*itertools.islice(ours, stop), *ours]
+    assert_same(seen, by_to(list(loader), device))

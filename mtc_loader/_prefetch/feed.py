@@ -73,6 +73,11 @@ class Feed:
         return self.ended or self.closed
 
     @property
+    def is_light(self) -> bool:
+        """Whether a pull takes little more than its copy."""
+        return self.source.suits_any_thread or (self.table is not None and self.table.has_gathered)
+
+    @property
     def unposted(self) -> bool:
         """Whether a pull that was cut short holds a batch."""
         entry = self._entry

@@ -18,7 +18,7 @@ _NOTE = (
 
 # About what a thread costs a step that is bound by its launches, for each batch.
 _WAKING_SECONDS = 300e-6
-# The thread takes over once slow deliveries outnumber quick ones by so many.
+# The thread takes over once slow rounds of pulls outnumber quick ones by so many.
 _FIRST_LEAD, _MOST_LEAD = 6, 16
 
 
@@ -38,9 +38,11 @@ class CallerReader:
         feed = self._feed
         while not feed.is_dry and feed.mailbox.may_pull() and (entry := feed.pull()):
             feed.post(entry)
+        if feed.is_light:
+            feed.mailbox.coast()
 
     def stop(self) -> None:
-        pass
+        self._feed.mailbox.halt()
 
 
 class ThreadReader:
@@ -114,14 +116,15 @@ class MeasuringReader(ThreadReader):
     def __init__(self, feed: Feed, state: ThreadState) -> None:
         super().__init__(feed, state)
         self._inline = CallerReader(feed)
-        self._waited = feed.mailbox.totals.wait_seconds
+        self._totals = feed.mailbox.totals
+        self._seen = self._totals.batches, self._totals.wait_seconds
         self._lead = _FIRST_LEAD
 
     def fill(self) -> None:
         if self._lead > 0:
-            waited = self._feed.mailbox.totals.wait_seconds
-            was_quick = waited - self._waited < _WAKING_SECONDS
-            self._waited = waited
+            batches, waited = self._seen
+            self._seen = self._totals.batches, self._totals.wait_seconds
+            was_quick = self._seen[1] - waited <= (self._seen[0] - batches) * _WAKING_SECONDS
             self._lead = min(self._lead + 1, _MOST_LEAD) if was_quick else self._lead - 1
             if self._lead > 0 and self.state.is_like_this_threads():
                 self._inline.fill()

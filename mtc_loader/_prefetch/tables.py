@@ -24,6 +24,8 @@ class Table:
     def __init__(self, fetcher: Any, dataset: Any) -> None:
         self._fetcher = fetcher
         self._dataset = dataset
+        #: Whether the last fetch left the rows to the engine.
+        self.has_gathered = False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -33,6 +35,7 @@ class Table:
     def fetch(self, indices: Any) -> Any:
         is_wanted = getattr(current.waiter, "table", None) is self and type(indices) is list
         rows = _rows_of(self._dataset, indices) if is_wanted else None
+        self.has_gathered = rows is not None
         return rows or self._fetcher.fetch(indices)
 
 

@@ -64,7 +64,7 @@ def by_hand(loader: Iterable[Flat], device: torch.device) -> Iterator[Any]:
 def by_spdl(loader: Iterable[Flat]) -> Iterator[Any]:
     """SPDL's thread pins each buffer, and uploads it on a stream of its own."""
     builder = rivals.optional("spdl.pipeline").PipelineBuilder().add_source(loader)
-    builder.pipe(rivals.optional("spdl.io").transfer_tensor).add_sink(2)
+    builder.pipe(rivals.optional("spdl.io").transfer_tensor_h2d).add_sink(2)
     pipeline = builder.build(num_threads=2)
     with pipeline.auto_stop():
         yield from map(unflatten, pipeline.get_iterator())

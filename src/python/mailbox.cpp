@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "plan/limits.h"
 #include "python/errors.h"
 #include "python/gil.h"
 #include "python/runtime.h"
@@ -18,6 +19,10 @@ using Seconds = std::chrono::duration<double>;
 
 double seconds_between(Deadline begin, Deadline end) {
   return Seconds(end - begin).count();
+}
+
+Clock::duration duration_of(double seconds) {
+  return std::chrono::duration_cast<Clock::duration>(Seconds(seconds));
 }
 
 }  // namespace
@@ -62,6 +67,11 @@ py::object Mailbox::next(py::handle owner) {
   }
   asked_at_ = Clock::now();
   const auto answered = c10::make_scope_exit([&] { asked_at_ = kNever; });
+  last_step_ = delivered_at_ == kNever ? Clock::duration() : asked_at_ - delivered_at_;
+  if (coasting_ && !entries_.empty()) {
+    return deliver();
+  }
+  coasting_ = false;
   do {
     if (streaming_) {
       await_entry();
@@ -79,7 +89,7 @@ py::object Mailbox::next(py::handle owner) {
 
 void Mailbox::await_entry() {
   while (streaming_ && entries_.empty()) {
-    reader_rests_until_.store(Deadline());
+    rest_.end();
     for_reader_.ring();
     for_consumer_.silence();
     without_gil([&] { for_consumer_.wait_for(kSignalInterval); });
@@ -116,6 +126,7 @@ py::object Mailbox::deliver() {
   pass(entry);
   count(*entry, copy);
   pacer_.count_delivery(copy.tally().bytes);
+  coasting_ &= copy.tally().bytes <= kMiB;
   return batch;
 }
 
@@ -125,20 +136,25 @@ void Mailbox::pass(const std::shared_ptr<Entry>& entry) {
   }
   entries_.pop_front();
   ++delivered_;
-  if (!streaming_) {
-    return;
+  if (streaming_) {
+    begin_rest();
+    for_reader_.ring();
   }
-  // The GPU may be idle until the step's first launch, which the reader would hold up.
-  constexpr double kShortestSeconds =
-      100e-6;  // A shorter sleep overshoots by more than its length.
+}
+
+// See Note [When to pull].
+void Mailbox::begin_rest() {
+  // A shorter sleep overshoots by more than its length.
+  constexpr auto kShortest = std::chrono::microseconds(100);
   const bool can_spare = !entries_.empty() && delivered_at_ != kNever;
   const double step = can_spare ? seconds_between(delivered_at_, asked_at_) : 0;
-  const double rest = std::min(step * head_start_share_, longest_head_start_);
-  reader_rests_until_.store(rest < kShortestSeconds
-                                ? Deadline()
-                                : Clock::now() +
-                                      std::chrono::duration_cast<Clock::duration>(Seconds(rest)));
-  for_reader_.ring();
+  // The GPU may be idle until the step's first launch, which the reader would hold up.
+  const auto least = duration_of(std::min(step * head_start_share_, longest_head_start_));
+  if (least >= kShortest) {
+    rest_.begin(least, (duration_of(step) * 3 / 4) - last_pull_);
+  } else if (!taking_turns_) {
+    rest_.end();
+  }
 }
 
 void Mailbox::count(const Entry& entry, Copy& copy) {
@@ -173,8 +189,7 @@ bool Mailbox::may_pull() const {
 }
 
 bool Mailbox::await_turn() {
-  const auto rest = [&] { return reader_rests_until_.load() - Clock::now(); };
-  const auto resting = [&] { return streaming_ && rest() > Clock::duration::zero(); };
+  const auto resting = [&] { return streaming_ && !rest_.is_over(); };
   // Letting go of the GIL can cost a whole switch interval, so it is kept if there is work.
   while (streaming_ && (!may_pull() || resting())) {
     const bool blocked = !may_pull();
@@ -184,11 +199,12 @@ bool Mailbox::await_turn() {
         for_reader_.wait();
       }
       while (resting()) {
-        for_reader_.wait_for(rest());
+        rest_.doze(for_reader_);
       }
     });
   }
-  turn_began_ = Clock::now() - time_without_gil;
+  turn_began_ = Clock::now();
+  without_gil_before_turn_ = time_without_gil;
   return streaming_;
 }
 
@@ -196,11 +212,20 @@ void Mailbox::put(const std::shared_ptr<Entry>& entry) {
   if (entry->posted) {
     return;
   }
+  const bool was_starved = starved();
   entries_.push_back(entry);
   entry->posted = true;
   if (const Deadline began = std::exchange(turn_began_, kNever); began != kNever && streaming_) {
-    const double held = seconds_between(began, Clock::now() - time_without_gil);
-    entry->gil_seconds = std::max(held - entry->sources_own_seconds, 0.0);
+    last_pull_ = Clock::now() - began;
+    const Seconds held = last_pull_ - (time_without_gil - without_gil_before_turn_);
+    entry->gil_seconds = std::max(held.count() - entry->sources_own_seconds, 0.0);
+    // A step that is shorter than a pull is over sooner if the two take turns. Workers go on.
+    const Clock::duration ours = duration_of(entry->gil_seconds);
+    taking_turns_ =
+        was_starved && entry->from_worker && delivered_at_ != kNever && last_step_ < ours;
+    if (taking_turns_) {
+      rest_.begin(ours);
+    }
   }
   after_error_ = !entry->error.is_none();
   if (streaming_) {
@@ -215,6 +240,7 @@ void Mailbox::stream() {
 
 void Mailbox::halt() {
   streaming_ = false;
+  coasting_ = false;
   for_reader_.ring();
   for_consumer_.ring();
 }

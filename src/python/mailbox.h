@@ -8,6 +8,7 @@
 #include "python/bell.h"
 #include "python/copy.h"
 #include "python/pacer.h"
+#include "python/rest.h"
 #include "python/totals.h"
 
 namespace mtc {
@@ -45,7 +46,7 @@ struct Entry {
 class Mailbox {
  public:
   // With an entry to spare, a reader on a thread lets `head_start_share` of the consumer's last
-  // step pass before it pulls again, and at most `longest_head_start` seconds.
+  // step pass before it looks for a time to pull, and at most `longest_head_start` seconds.
   Mailbox(std::shared_ptr<Totals> totals, size_t depth, double head_start_share,
           double longest_head_start);
 
@@ -65,6 +66,9 @@ class Mailbox {
   void stream();
   void halt();
   bool streaming() const { return streaming_; }
+  // Until it is empty or halted, small entries are delivered without advance(). A reader on the
+  // consumer's thread then pulls several in a row, and only the first finds the code cold.
+  void coast() { coasting_ = true; }
 
   // Lets `count` more entries than have been delivered be read ahead.
   void set_limit(double count) { limit_ = static_cast<double>(delivered_) + count; }
@@ -85,6 +89,7 @@ class Mailbox {
   void await_entry();
   py::object deliver();
   void pass(const std::shared_ptr<Entry>& entry);
+  void begin_rest();
   void count(const Entry& entry, Copy& copy);
 
   std::shared_ptr<Totals> totals_;
@@ -97,14 +102,19 @@ class Mailbox {
   int64_t delivered_ = 0;
   double limit_ = 0;
   bool after_error_ = false;
+  bool coasting_ = false;
+  bool taking_turns_ = false;
+  Clock::duration last_step_{};
+  Clock::duration last_pull_{};
   // When the call of next() that is under way began.
   Deadline asked_at_ = kNever;
   Deadline delivered_at_ = kNever;
-  // When the thread's pull began, less its time_without_gil by then. kNever between pulls.
+  // When the thread's pull began, and its time_without_gil by then. kNever between pulls.
   Deadline turn_began_ = kNever;
+  Clock::duration without_gil_before_turn_{};
   // The reader looks at these two without the GIL.
   std::atomic<bool> streaming_ = false;
-  std::atomic<Deadline> reader_rests_until_ = Deadline();
+  Rest rest_;
   Bell for_reader_;
   Bell for_consumer_;
 };

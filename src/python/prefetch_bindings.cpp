@@ -68,6 +68,7 @@ void bind_prefetch(py::module_& module) {
       .def("put", &Mailbox::put)
       .def("stream", &Mailbox::stream)
       .def("halt", &Mailbox::halt)
+      .def("coast", &Mailbox::coast)
       .def("set_limit", &Mailbox::set_limit)
       .def("forget_last_delivery", &Mailbox::forget_last_delivery)
       .def("clear", &Mailbox::clear)
