@@ -205,6 +205,15 @@ def wrap_fetcher(iterator: Any, wrap: Callable[[Any], Any]) -> Any:
     return wrapper
 
 
+def replace_index_batches(iterator: Any, make: Callable[[Any], Any]) -> None:
+    """Has a fresh iterator without workers take its indices from `make(its batch sampler)`."""
+    sampler, batches = _find(iterator, "_index_sampler"), _find(iterator, "_sampler_iter")
+    is_stock = type(sampler) is torch.utils.data.BatchSampler and inspect.isgenerator(batches)
+    is_its_own = is_stock and inspect.getgeneratorlocals(batches).get("self") is sampler
+    if is_its_own and inspect.getgeneratorstate(batches) == inspect.GEN_CREATED:
+        iterator._sampler_iter = make(sampler)
+
+
 def loaders_pinning() -> Callable[[Any], Any] | None:
     """The function that a DataLoader pins its batches with."""
     return _find(torch.utils.data, "_utils.pin_memory.pin_memory")  # type: ignore[no-any-return]

@@ -81,7 +81,10 @@ def test_a_pinning_loader_without_workers(take_away, name):
     assert_same(list(Prefetcher(loader, "cuda")), by_to(list(loader), "cuda"))
 
 
-@pytest.mark.parametrize("name", ["_dataset_fetcher", "fetch", "default_collate_fn_map"])
+@pytest.mark.parametrize(
+    "name",
+    ["_dataset_fetcher", "fetch", "_sampler_iter", "_index_sampler", "default_collate_fn_map"],
+)
 def test_a_table(device, take_away, name):
     take_away(name)
     loader = DataLoader(TensorDataset(torch.rand(7, 3)), 2)

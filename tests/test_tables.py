@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import MIB, assert_same, by_to, library
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset, default_collate
 
 from mtc_loader import Prefetcher
 
@@ -125,3 +125,23 @@ def test_a_loop_that_continues_loses_no_rows_wherever_it_broke(device, stop):
     with Prefetcher(loader, device, continues=True) as ours:
         seen = [*itertools.islice(ours, stop), *ours]
     assert_same(seen, by_to(list(loader), device))
+
+
+@pytest.mark.parametrize("options", [{}, {"replacement": True}, {"num_samples": 17}])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_random_sampler_draws_the_same_rows(device, fetches, options, drop_last):
+    dataset = TensorDataset(torch.arange(7))
+    sampler = RandomSampler(dataset, **options)
+    assert compare(device, dataset, fetches, batch_size=3, sampler=sampler, drop_last=drop_last)
+
+
+def test_a_table_that_grows_during_an_epoch_gets_the_plain_loaders_rows():
+    def epoch(wrap):
+        torch.manual_seed(0)
+        dataset = TensorDataset(torch.arange(20))
+        batches = iter(wrap(DataLoader(dataset, 2, shuffle=True)))
+        first = next(batches)
+        dataset.tensors = (torch.arange(23),)
+        return [first, *batches]
+
+    assert_same(epoch(lambda loader: Prefetcher(loader, "cpu")), epoch(lambda loader: loader))

@@ -52,7 +52,7 @@ def test_a_web_loaders_later_stages_see_ordinary_batches(device):
     prefetcher = Prefetcher(loader, device)
     loader.append(lambda batches: (batch + 1 for batch in batches))
     assert_same(torch.cat(list(prefetcher)), ROWS.to(device) + 1)
-    assert "WebLoader: Some batches" in str(prefetcher.stats())
+    assert "WebLoader: Most batches" in str(prefetcher.stats())
 
 
 def timm_loader(**options):

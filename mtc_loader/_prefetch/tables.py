@@ -1,10 +1,19 @@
 """Lets the engine gather a TensorDataset's rows, where that gives what the loader would collate."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from .. import _compat
 from .._extension import _C
@@ -12,7 +21,8 @@ from .._workers import current
 
 
 def _methods() -> tuple[object, ...]:
-    return TensorDataset.__getitem__, Subset.__getitem__, Subset.__getitems__
+    datasets = TensorDataset.__getitem__, Subset.__getitem__, Subset.__getitems__
+    return *datasets, BatchSampler.__iter__, RandomSampler.__iter__
 
 
 _STOCK_METHODS = _methods()
@@ -64,6 +74,22 @@ def _is_index_array(array: Any) -> bool:
     return bool(type(array) is np.ndarray and array.dtype.kind == "i" and array.ndim == 1)
 
 
+def _index_batches(batcher: BatchSampler) -> Iterator[list[int]]:
+    """A RandomSampler shuffles all rows again as it ends, and takes none of them.
+
+    That is a quarter of a small table's cost. It is left out where the generator is the sampler's
+    own, so that nobody can tell.
+    """
+    sampler = batcher.sampler
+    if type(sampler) is RandomSampler and sampler.generator is None:
+        count, rows = len(sampler), iter(sampler)
+        # A dataset that has grown meanwhile gets some rows more.
+        more = (rows for _ in range(1) if len(sampler) != count)
+        drawn = itertools.chain(itertools.islice(rows, count), itertools.chain.from_iterable(more))
+        batcher = BatchSampler(drawn, batcher.batch_size, batcher.drop_last)
+    yield from batcher
+
+
 def table_of(loader: Any, iterator: Any) -> Table | None:
     if not isinstance(loader, DataLoader) or type(loader.dataset) not in (TensorDataset, Subset):
         return None
@@ -74,4 +100,6 @@ def table_of(loader: Any, iterator: Any) -> Table | None:
     if not is_stock or isinstance((), tuple(parts.handlers)):
         return None
     table: Table | None = _compat.wrap_fetcher(iterator, lambda f: Table(f, loader.dataset))
+    if table is not None:
+        _compat.replace_index_batches(iterator, _index_batches)
     return table

@@ -109,15 +109,15 @@ void gather_strided(const Loops& loops, const std::byte* data, int64_t begin, in
 
 void gather_rows(const LeafList& leaves, const Leaf& leaf, int64_t begin, int64_t end,
                  std::byte* into) {
-  constexpr int64_t kRowsAhead = 8;
   constexpr int64_t kMostPrefetched = 512;
   const Loops loops = loops_over(leaves, leaf);
   const int64_t count = leaves.sizes(leaf)[0];
   const int64_t step = leaves.source_byte_strides(leaf)[0];
   const int64_t row_bytes = leaf.bytes / count;
+  const int64_t ahead = row_bytes <= kCacheLine ? 32 : 12;
   int64_t skip = begin % row_bytes;
   for (int64_t row = begin / row_bytes, left = end - begin; left > 0; ++row) {
-    const std::byte* later = leaf.data + (leaf.rows[std::min(row + kRowsAhead, count - 1)] * step);
+    const std::byte* later = leaf.data + (leaf.rows[std::min(row + ahead, count - 1)] * step);
     for (int64_t at = 0; at < std::min(loops.run_bytes, kMostPrefetched); at += kCacheLine) {
       __builtin_prefetch(later + at);
     }
