@@ -5,6 +5,7 @@ Its caller then takes a plain route. No library is imported here but torch: anot
 can only turn up once the program has imported it.
 """
 
+import functools
 import inspect
 import multiprocessing.queues
 import pickle
@@ -35,6 +36,11 @@ def _find(owner: object, path: str, default: Any = None) -> Any:
 
 def _has(owner: object, *paths: str) -> bool:
     return all(_find(owner, path, _MISSING) is not _MISSING for path in paths)
+
+
+@functools.lru_cache(maxsize=8)
+def _parameters_of(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
 
 
 def loaded(module: str, path: str) -> Any:
@@ -86,7 +92,7 @@ def archive_loader() -> Callable[[IO[bytes], torch.device, bool, Any], Any] | No
     restricted = _find(torch, "_weights_only_unpickler")
     if None in (load, reader, restricted):
         return None
-    parameters = list(inspect.signature(load).parameters)
+    parameters = _parameters_of(load)
     if parameters[:3] != ["zip_file", "map_location", "pickle_module"]:
         return None
 
