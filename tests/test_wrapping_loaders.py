@@ -87,6 +87,15 @@ def test_monais_loader_is_uploaded_from_the_slots(device):
     assert (prefetcher.stats().worker_batches, prefetcher.stats().own_to_leaves) == (8, 0)
 
 
+def test_monais_collated_metadata_comes_from_a_worker_by_value(device):
+    data = library("monai.data")
+    samples = [data.MetaTensor(row, affine=torch.eye(4) * k) for k, row in enumerate(ROWS, 1)]
+    loader = data.DataLoader(samples, batch_size=2, num_workers=1)
+    affines = [batch.affine for batch in Prefetcher(loader, device)]
+    assert_same(affines, [batch.affine for batch in loader])
+    assert not any(affine.is_shared() for affine in affines)
+
+
 def test_a_loader_of_nodes_around_a_data_loader_is_uploaded_from_the_slots_and_resumes(device):
     nodes = library("torchdata.nodes")
 

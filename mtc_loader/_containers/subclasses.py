@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from .. import _compat
 from .._compat import loaded
@@ -47,7 +48,15 @@ def _open_meta_tensor(tensor: Any) -> Parts | _C.Treatment:
     holder = object.__new__(loaded(_MONAI, "MetaObj"))
     holder.is_batch = tensor.is_batch
     holder.copy_meta_from(tensor, copy_attr=not tensor.is_batch)
+    if tensor.is_batch and type(holder.meta) is dict and get_worker_info() is not None:
+        holder.meta = {key: _unshared(value) for key, value in holder.meta.items()}
     return [plain], None, partial(_rebuild_meta_tensor, type(tensor), vars(holder))
+
+
+def _unshared(value: Any) -> Any:
+    """Collation gives each entry a segment of its own, which is slow to fetch from a worker."""
+    is_plain = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
+    return value.clone() if is_plain and value.is_shared() else value
 
 
 def _rebuild_meta_tensor(
