@@ -28,6 +28,17 @@ class Bell {
 
   void wait() { sem_wait(&rings_); }
 
+  // Returns whether it has rung. The thread does not sleep.
+  bool spin_for(Clock::duration span) {
+    const Deadline deadline = Clock::now() + span;
+    for (Backoff backoff; sem_trywait(&rings_) != 0;) {
+      if (!backoff.pause(deadline)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
   void wait_for(Clock::duration span) {
     using std::chrono::duration_cast;
     const auto until = std::chrono::system_clock::now().time_since_epoch() + span;

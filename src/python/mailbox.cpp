@@ -17,6 +17,8 @@ namespace {
 
 using Seconds = std::chrono::duration<double>;
 
+constexpr auto kLongestSpin = std::chrono::milliseconds(2);
+
 double seconds_between(Deadline begin, Deadline end) {
   return Seconds(end - begin).count();
 }
@@ -89,10 +91,15 @@ py::object Mailbox::next(py::handle owner) {
 
 void Mailbox::await_entry() {
   while (streaming_ && entries_.empty()) {
-    rest_.end();
-    for_reader_.ring();
+    const Clock::duration spin = turns_.are_taken() ? turn_length_ : Clock::duration();
     for_consumer_.silence();
-    without_gil([&] { for_consumer_.wait_for(kSignalInterval); });
+    without_gil([&] {
+      rest_.end();
+      for_reader_.ring();
+      if (!for_consumer_.spin_for(spin)) {
+        for_consumer_.wait_for(kSignalInterval);
+      }
+    });
     if (PyErr_CheckSignals() != 0) {
       throw py::error_already_set();
     }
@@ -136,7 +143,7 @@ void Mailbox::pass(const std::shared_ptr<Entry>& entry) {
   }
   entries_.pop_front();
   ++delivered_;
-  if (streaming_) {
+  if (streaming_ && !turns_.are_taken()) {
     begin_rest();
     for_reader_.ring();
   }
@@ -152,7 +159,7 @@ void Mailbox::begin_rest() {
   const auto least = duration_of(std::min(step * head_start_share_, longest_head_start_));
   if (least >= kShortest) {
     rest_.begin(least, (duration_of(step) * 3 / 4) - last_pull_);
-  } else if (!taking_turns_) {
+  } else {
     rest_.end();
   }
 }
@@ -188,8 +195,25 @@ bool Mailbox::may_pull() const {
          (entries_.size() < room && static_cast<double>(posted()) < limit_ && !after_error_);
 }
 
+// Returns once the consumer asks for more. If it is long in coming, the turns are over.
+void Mailbox::yield_turn() {
+  const Clock::duration span = turn_length_ * static_cast<int64_t>(entries_.size());
+  bool asked = false;
+  for_reader_.silence();
+  without_gil([&] {
+    for_consumer_.ring();
+    asked = for_reader_.spin_for(span);
+  });
+  if (!asked) {
+    turns_.end();
+  }
+}
+
 bool Mailbox::await_turn() {
   const auto resting = [&] { return streaming_ && !rest_.is_over(); };
+  if (turns_.are_taken() && streaming_ && !entries_.empty()) {
+    yield_turn();
+  }
   // Letting go of the GIL can cost a whole switch interval, so it is kept if there is work.
   while (streaming_ && (!may_pull() || resting())) {
     const bool blocked = !may_pull();
@@ -212,23 +236,23 @@ void Mailbox::put(const std::shared_ptr<Entry>& entry) {
   if (entry->posted) {
     return;
   }
-  const bool was_starved = starved();
   entries_.push_back(entry);
   entry->posted = true;
   if (const Deadline began = std::exchange(turn_began_, kNever); began != kNever && streaming_) {
     last_pull_ = Clock::now() - began;
     const Seconds held = last_pull_ - (time_without_gil - without_gil_before_turn_);
     entry->gil_seconds = std::max(held.count() - entry->sources_own_seconds, 0.0);
-    // A step that is shorter than a pull is over sooner if the two take turns. Workers go on.
-    const Clock::duration ours = duration_of(entry->gil_seconds);
-    taking_turns_ =
-        was_starved && entry->from_worker && delivered_at_ != kNever && last_step_ < ours;
-    if (taking_turns_) {
-      rest_.begin(ours);
+    if (entry->from_worker && delivered_at_ != kNever) {
+      const Clock::duration ours = duration_of(entry->gil_seconds);
+      turns_.weigh(last_step_, ours);
+      turn_length_ = std::min<Clock::duration>(3 * ours, kLongestSpin);
+    } else {
+      turns_.end();
     }
   }
   after_error_ = !entry->error.is_none();
-  if (streaming_) {
+  // A consumer that spins is rung once the GIL is free.
+  if (streaming_ && !turns_.are_taken()) {
     for_consumer_.ring();
   }
   entry->batch = py::none();
@@ -241,6 +265,7 @@ void Mailbox::stream() {
 void Mailbox::halt() {
   streaming_ = false;
   coasting_ = false;
+  turns_.end();
   for_reader_.ring();
   for_consumer_.ring();
 }

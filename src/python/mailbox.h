@@ -10,6 +10,7 @@
 #include "python/pacer.h"
 #include "python/rest.h"
 #include "python/totals.h"
+#include "python/turns.h"
 
 namespace mtc {
 
@@ -90,6 +91,7 @@ class Mailbox {
   py::object deliver();
   void pass(const std::shared_ptr<Entry>& entry);
   void begin_rest();
+  void yield_turn();
   void count(const Entry& entry, Copy& copy);
 
   std::shared_ptr<Totals> totals_;
@@ -103,9 +105,11 @@ class Mailbox {
   double limit_ = 0;
   bool after_error_ = false;
   bool coasting_ = false;
-  bool taking_turns_ = false;
+  Turns turns_;
   Clock::duration last_step_{};
   Clock::duration last_pull_{};
+  // For how long each side spins for the other while they take turns.
+  Clock::duration turn_length_{};
   // When the call of next() that is under way began.
   Deadline asked_at_ = kNever;
   Deadline delivered_at_ = kNever;

@@ -20,8 +20,6 @@ class Rest {
   // On the consumer's thread. The rest lasts for `least`, and then until that thread sleeps, but no
   // longer than `most`.
   void begin(Clock::duration least, Clock::duration most);
-  // It lasts for so long, whatever the consumer does.
-  void begin(Clock::duration length) { begin(length, length); }
   void end() { latest_ = Deadline(); }
 
   bool is_over() const { return Clock::now() >= latest_.load(); }

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <algorithm>
+
+#include "device/backoff.h"
+
+namespace mtc {
+
+// Decides whether the reader and the consumer take turns. Where a step is shorter than a pull, that
+// is quicker than handing the GIL to and fro, and workers go on meanwhile. See Note [When to pull].
+class Turns {
+ public:
+  bool are_taken() const { return taken_; }
+  void end() {
+    constexpr int kPullsBetweenTries = 64;
+    until_try_ = taken_ ? kPullsBetweenTries : until_try_;
+    taken_ = false;
+  }
+
+  // After each pull from workers, with the time that it spent in Python.
+  void weigh(Clock::duration step, Clock::duration pull) {
+    constexpr int kLongStepsToEnd = 3;
+    if (!taken_) {
+      // A step that shared the GIL seems longer than it is, so only a try can tell.
+      until_try_ = std::max(until_try_ - 1, 0);
+      taken_ = until_try_ == 0 && step < 2 * pull;
+      long_steps_ = 0;
+      return;
+    }
+    long_steps_ = step < pull ? 0 : long_steps_ + 1;
+    if (long_steps_ == kLongStepsToEnd) {
+      end();
+    }
+  }
+
+ private:
+  bool taken_ = false;
+  int long_steps_ = 0;
+  // The first pulls are slow, and say nothing of the later ones.
+  int until_try_ = 8;
+};
+
+}  // namespace mtc
