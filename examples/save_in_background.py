@@ -14,7 +14,13 @@ def save_later(writer: ThreadPoolExecutor, model: torch.nn.Module, path: Path) -
     if not next(model.parameters()).is_cuda:  # A tensor on the CPU would come back as it is.
         state = {name: tensor.clone() for name, tensor in state.items()}
     handle = start_copy(state, "cpu")
-    return writer.submit(lambda: torch.save(handle.get(), path))
+
+    def write() -> None:
+        # Given a path, torch.save holds the GIL while it empties an older file of that name.
+        with path.open("wb") as file:
+            torch.save(handle.get(), file)
+
+    return writer.submit(write)
 
 
 def main() -> None:

@@ -17,8 +17,8 @@ from . import rivals, workloads
 from .table import OURS, Table
 from .timing import Bench
 
-# Starts a save, and returns its future if it goes on in the background.
-Saver = Callable[[Any], Any]
+# Starts a save into an empty folder, and returns its future if it goes on in the background.
+Saver = Callable[[Path], Any]
 
 
 def stalls(bench: Bench) -> Iterator[Table]:
@@ -26,28 +26,25 @@ def stalls(bench: Bench) -> Iterator[Table]:
 
     table = Table("The step's wait for a save of 1.2 GB", "ms")
     state = rivals.plain_to(bench.device)(workloads.checkpoint(0))
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ThreadPoolExecutor(1) as writer,
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore")  # About running in one process, and overwriting.
-        path = Path(folder, "ours.pt")
+    with ThreadPoolExecutor(1) as writer, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About running in one process.
 
-        def ours(state: Any) -> Any:
+        def ours(folder: Path) -> Any:
             handle = start_copy(state, CPU)
-            return writer.submit(lambda: torch.save(handle.get(), path))
+            return writer.submit(lambda: torch.save(handle.get(), folder / "state.pt"))
 
         savers: dict[str, Saver] = {
             OURS: ours,
-            "torch.save": lambda state: torch.save(state, Path(folder, "plain.pt")),
-            "async_save": lambda state: async_save(state, checkpoint_id=folder),
+            "torch.save": lambda folder: torch.save(state, folder / "state.pt"),
+            "async_save": lambda folder: async_save(state, checkpoint_id=folder),
         }
         laps = [
-            {name: _stall(bench, save, state) for name, save in savers.items()}
+            {name: _stall(bench, save) for name, save in savers.items()}
             for _ in range(bench.rounds + 1)
         ]
-        rivals.require_equal(torch.load(path), state, CPU)
+        with tempfile.TemporaryDirectory() as folder:
+            ours(Path(folder)).result()
+            rivals.require_equal(torch.load(Path(folder, "state.pt")), state, CPU)
     table.rows["the first save"] = laps[0]
     table.rows["a later one"] = {
         name: statistics.median(lap[name] for lap in laps[1:]) for name in savers
@@ -55,13 +52,14 @@ def stalls(bench: Bench) -> Iterator[Table]:
     yield table
 
 
-def _stall(bench: Bench, save: Saver, state: Any) -> float:
+def _stall(bench: Bench, save: Saver) -> float:
     """The ms until the step's stream could begin its next kernel."""
-    bench.synchronize()
-    began = perf_counter()
-    future = save(state)
-    torch.cuda.current_stream().synchronize()
-    elapsed = perf_counter() - began
-    if future is not None:
-        future.result()
+    with tempfile.TemporaryDirectory() as folder:
+        bench.synchronize()
+        began = perf_counter()
+        future = save(Path(folder))
+        torch.cuda.current_stream().synchronize()
+        elapsed = perf_counter() - began
+        if future is not None:
+            future.result()
     return 1000 * elapsed
