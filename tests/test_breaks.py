@@ -134,7 +134,7 @@ class PlainIterator(Stream):
     ],
 )
 def test_there_is_no_warning_where_nothing_can_be_lost(source):
-    prefetcher = Prefetcher(source(), "cpu")
+    prefetcher = Prefetcher(source(), "cpu", background=True)
     assert [len(take(prefetcher, 2)) for _ in range(2)] == [2, 2]
 
 

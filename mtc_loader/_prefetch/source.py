@@ -50,7 +50,7 @@ class Source:
             and not sys.is_finalizing()
             and self.may_own_workers(self.iterable)
         ):
-            dispose([vars(self).pop("iterable")])
+            dispose([vars(self).pop(name) for name in ("iterable", "loader", "_behind", "_inside")])
 
     def _look_inside(self) -> None:
         source = self.iterable
