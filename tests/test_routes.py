@@ -1,10 +1,12 @@
 """Which route a batch takes, and what `stats()` says about it."""
 
 import collections
+import copy
 import dataclasses
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 from support import MIB, assert_same, readers, send, stall, storage_of, worker_loader
@@ -101,10 +103,35 @@ def test_registered_subclasses_are_packed_and_stats_names_the_others(device, wor
 def test_small_tensors_beside_the_block_need_no_segment_and_still_share_memory():
     small, large = torch.arange(6), torch.rand(MIB)
     kept = [small, small[1::2], torch.empty(0), large]
-    result = send({"x": torch.ones(1), "kept": kept}, "cpu", "worker", exclude=["kept"])["kept"]
+    result = beside_the_block(kept)
     assert_same(result, kept)
     assert storage_of(result[0]) == storage_of(result[1])
     assert (result[0].is_shared(), result[3].is_shared()) == (False, True)
+
+
+def beside_the_block(values):
+    return send({"x": torch.ones(1), "kept": values}, "cpu", "worker", exclude=["kept"])["kept"]
+
+
+def test_two_storages_at_one_address_keep_their_own_sizes():
+    array = np.arange(40.0).reshape(10, 4)
+    kept = [torch.from_numpy(array[0]), torch.from_numpy(array)]
+    assert_same(beside_the_block(kept), kept)
+
+
+def test_tensors_beside_the_block_are_no_autograd_views_and_share_one_storage():
+    whole = torch.arange(6.0)
+    first, second = copy.deepcopy(received := beside_the_block([whole, whole[2:]]))
+    first[2] = 99
+    assert second[0] == 99
+    assert received[0].detach_() is received[0]
+
+
+def test_arrays_beside_the_block_arrive_as_from_the_plain_loader():
+    kept = [np.frombuffer(bytes(4), np.uint8), np.arange(3, dtype=">i4")]
+    (plain,) = worker_loader([kept])
+    for ours, theirs in zip(beside_the_block(kept), plain, strict=True):
+        assert (ours.dtype, ours.flags.writeable) == (theirs.dtype, theirs.flags.writeable)
 
 
 class Pinnable:

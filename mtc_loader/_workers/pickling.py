@@ -13,21 +13,32 @@ import torch
 _MOST_BYTES_BY_VALUE = 32 * 1024
 
 
+class _Memory:
+    """Unpickles as a storage with the same bytes."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self._storage = storage
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._storage)
+        return _rebuild_storage, (raw.numpy().tobytes(),)
+
+
 class _Pickler(ForkingPickler):
+    """It has the protocol of the loader's queue. Another one changes how NumPy's arrays arrive."""
+
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, 5)
-        # By address, so that views of one storage still share their memory.
-        self._memories: dict[int, tuple[torch.UntypedStorage, bytearray]] = {}
+        super().__init__(file)
+        # By the storage's id, so that its views still share their memory.
+        self._memories: dict[int, _Memory] = {}
 
     def reducer_override(self, tensor: Any) -> Any:
         if type(tensor) is not torch.Tensor or not _goes_by_value(tensor):
             return NotImplemented
         storage = tensor.untyped_storage()
-        if storage.data_ptr() not in self._memories:
-            raw = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
-            self._memories[storage.data_ptr()] = storage, bytearray(raw.numpy().data)
-        place = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-        return _rebuild, (self._memories[storage.data_ptr()][1], tensor.dtype, *place)
+        memory = self._memories.setdefault(id(storage), _Memory(storage))
+        place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        return _rebuild, (tensor.dtype, memory, *place)
 
 
 def _goes_by_value(tensor: torch.Tensor) -> bool:
@@ -41,8 +52,12 @@ def _goes_by_value(tensor: torch.Tensor) -> bool:
     return fits and not tensor.is_shared()
 
 
-def _rebuild(memory: bytearray, dtype: torch.dtype, *place: Any) -> torch.Tensor:
-    return torch.frombuffer(memory, dtype=dtype).as_strided(*place)
+def _rebuild_storage(data: bytes) -> torch.UntypedStorage:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8).untyped_storage()
+
+
+def _rebuild(dtype: torch.dtype, *place: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(*place)
 
 
 def dumps(objects: list[Any]) -> bytes:
