@@ -199,16 +199,27 @@ def pipe_of(queue: object) -> Any:
     return _find(queue, "_reader") if type(queue) is multiprocessing.queues.Queue else None
 
 
-def wrap_fetcher(iterator: Any, wrap: Callable[[Any], Any]) -> Any:
-    """Puts `wrap(fetcher)` around what makes batches for an iterator without workers, or is None.
+class Fetching(NamedTuple):
+    """What makes an iterator's batches: `fetcher.fetch(indices)` collates those samples."""
 
-    The iterator calls `fetch(indices)`, pins what it gets if it pins at all, and returns that.
-    """
+    fetcher: Any
+    dataset: Any
+    collate_fn: Any
+
+
+def fetching_of(iterator: object) -> Fetching | None:
+    """None unless the iterator has no workers, and fetches batches of samples by their indices."""
     fetcher = _find(iterator, "_dataset_fetcher") if is_workerless_iterator(iterator) else None
-    if not _has(fetcher, "fetch"):
-        return None
-    wrapper = iterator._dataset_fetcher = wrap(fetcher)
-    return wrapper
+    is_stock = type(fetcher) is _find(torch.utils.data, "_utils.fetch._MapDatasetFetcher")
+    is_known = is_stock and _has(fetcher, "fetch", "dataset", "collate_fn")
+    if is_known and _find(fetcher, "auto_collation"):
+        return Fetching(fetcher, fetcher.dataset, fetcher.collate_fn)
+    return None
+
+
+def replace_fetcher(iterator: Any, fetcher: object) -> None:
+    """For one that has a `Fetching`. It pins what it fetches, if it pins at all, and returns it."""
+    iterator._dataset_fetcher = fetcher
 
 
 def replace_index_batches(iterator: Any, make: Callable[[Any], Any]) -> None:

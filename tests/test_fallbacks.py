@@ -83,7 +83,17 @@ def test_a_pinning_loader_without_workers(take_away, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["_dataset_fetcher", "fetch", "_sampler_iter", "_index_sampler", "default_collate_fn_map"],
+    [
+        "_dataset_fetcher",
+        "_MapDatasetFetcher",
+        "fetch",
+        "dataset",
+        "collate_fn",
+        "auto_collation",
+        "_sampler_iter",
+        "_index_sampler",
+        "default_collate_fn_map",
+    ],
 )
 def test_a_table(device, take_away, name):
     take_away(name)

@@ -1,5 +1,6 @@
 """A TensorDataset's rows are gathered by the engine, and equal what the loader would collate."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -145,3 +146,35 @@ def test_a_table_that_grows_during_an_epoch_gets_the_plain_loaders_rows():
         return [first, *batches]
 
     assert_same(epoch(lambda loader: Prefetcher(loader, "cpu")), epoch(lambda loader: loader))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda dataset: DataLoader(Subset(dataset, [5, 4, 3]), 2),
+        lambda dataset: DataLoader(dataset, 2, collate_fn=lambda rows: default_collate(rows[::-1])),
+        lambda dataset: DataLoader(dataset, None, sampler=[[1, 0]], collate_fn=default_collate),
+    ],
+)
+def test_a_subclass_may_hand_out_another_loaders_iterator(device, fetches, other):
+    class Delegating(DataLoader):
+        def __iter__(self):
+            return iter(other(self.dataset))
+
+    compare(device, TensorDataset(ROWS), fetches, Delegating, batch_size=2)
+
+
+def test_a_new_batch_size_applies_to_the_rows_that_were_not_read_yet():
+    loader = DataLoader(TensorDataset(torch.arange(400)), 2, shuffle=True)
+    batches = iter(Prefetcher(loader, "cpu"))
+    rows = next(batches)
+    loader.batch_sampler.batch_size = 16
+    rows += [batch[0] for batch in batches]
+    assert max(map(len, rows)) == 16
+    assert sorted(torch.cat(rows).tolist()) == list(range(400))
+
+
+def test_a_patched_dataset_class_is_collated_as_ever(device, fetches, monkeypatch):
+    disguised = functools.wraps(TensorDataset.__getitem__)(lambda self, index: (-ROWS[index],))
+    monkeypatch.setattr(TensorDataset, "__getitem__", disguised)
+    assert not compare(device, TensorDataset(ROWS), fetches, batch_size=2)

@@ -1,6 +1,7 @@
 """Lets the engine gather a TensorDataset's rows, where that gives what the loader would collate."""
 
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,12 +21,14 @@ from .._extension import _C
 from .._workers import current
 
 
-def _methods() -> tuple[object, ...]:
-    datasets = TensorDataset.__getitem__, Subset.__getitem__, Subset.__getitems__
-    return *datasets, BatchSampler.__iter__, RandomSampler.__iter__
-
-
-_STOCK_METHODS = _methods()
+# What gathering does in their place.
+_SKIPPED_METHODS = (
+    (TensorDataset, "__getitem__"),
+    (Subset, "__getitem__"),
+    (Subset, "__getitems__"),
+    (BatchSampler, "__iter__"),
+    (RandomSampler, "__iter__"),
+)
 
 
 class Table:
@@ -74,6 +77,16 @@ def _is_index_array(array: Any) -> bool:
     return bool(type(array) is np.ndarray and array.dtype.kind == "i" and array.ndim == 1)
 
 
+class _Rebatcher(BatchSampler):
+    """Batches other rows, with the settings that a batch sampler has at the time."""
+
+    def __init__(self, batcher: BatchSampler, rows: Iterator[int]) -> None:
+        self._batcher, self.sampler = batcher, rows
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batcher, name)
+
+
 def _index_batches(batcher: BatchSampler) -> Iterator[list[int]]:
     """A RandomSampler shuffles all rows again as it ends, and takes none of them.
 
@@ -86,20 +99,27 @@ def _index_batches(batcher: BatchSampler) -> Iterator[list[int]]:
         # A dataset that has grown meanwhile gets some rows more.
         more = (rows for _ in range(1) if len(sampler) != count)
         drawn = itertools.chain(itertools.islice(rows, count), itertools.chain.from_iterable(more))
-        batcher = BatchSampler(drawn, batcher.batch_size, batcher.drop_last)
+        batcher = _Rebatcher(batcher, drawn)
     yield from batcher
 
 
+def _is_unpatched(cls: type, name: str) -> bool:
+    return getattr(getattr(cls, name), "__globals__", None) is vars(sys.modules[cls.__module__])
+
+
 def table_of(loader: Any, iterator: Any) -> Table | None:
-    if not isinstance(loader, DataLoader) or type(loader.dataset) not in (TensorDataset, Subset):
+    """It asks the iterator, since a subclass may hand out that of another loader."""
+    fetching = _compat.fetching_of(iterator) if isinstance(loader, DataLoader) else None
+    if fetching is None or type(fetching.dataset) not in (TensorDataset, Subset):
         return None
     parts = _compat.collation()
-    if parts is None or loader.collate_fn is not default_collate or loader.batch_sampler is None:
+    if parts is None or fetching.collate_fn is not default_collate:
         return None
-    is_stock = parts.handlers.get(torch.Tensor) is parts.stack and _methods() == _STOCK_METHODS
-    if not is_stock or isinstance((), tuple(parts.handlers)):
+    if parts.handlers.get(torch.Tensor) is not parts.stack or isinstance((), tuple(parts.handlers)):
         return None
-    table: Table | None = _compat.wrap_fetcher(iterator, lambda f: Table(f, loader.dataset))
-    if table is not None:
-        _compat.replace_index_batches(iterator, _index_batches)
+    if not all(itertools.starmap(_is_unpatched, _SKIPPED_METHODS)):
+        return None
+    table = Table(fetching.fetcher, fetching.dataset)
+    _compat.replace_fetcher(iterator, table)
+    _compat.replace_index_batches(iterator, _index_batches)
     return table
