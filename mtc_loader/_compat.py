@@ -209,7 +209,7 @@ class Fetching(NamedTuple):
 
 def fetching_of(iterator: object) -> Fetching | None:
     """None unless the iterator has no workers, and fetches batches of samples by their indices."""
-    fetcher = _find(iterator, "_dataset_fetcher") if is_workerless_iterator(iterator) else None
+    fetcher: Any = _find(iterator, "_dataset_fetcher") if is_workerless_iterator(iterator) else None
     is_stock = type(fetcher) is _find(torch.utils.data, "_utils.fetch._MapDatasetFetcher")
     is_known = is_stock and _has(fetcher, "fetch", "dataset", "collate_fn")
     if is_known and _find(fetcher, "auto_collation"):

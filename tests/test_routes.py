@@ -176,13 +176,13 @@ class Slow:
 
 @pytest.mark.parametrize(("slow", "background"), [(False, None), (True, None), (False, True)])
 def test_a_list_is_read_without_a_thread_until_that_proves_slow(device, slow, background):
-    source = [[torch.tensor(index), Slow() if slow else None] for index in range(40)]
+    source = [[torch.tensor(index), Slow() if slow else None] for index in range(80)]
     batches = iter(Prefetcher(source, device, background=background))
     seen = [next(batches)[0].item()]
     assert bool(readers()) == bool(background)
-    seen += [next(batches)[0].item() for _ in range(19)]
+    seen += [next(batches)[0].item() for _ in range(49)]
     assert readers() or not (slow or background)
-    assert seen + [batch[0].item() for batch in batches] == list(range(40))
+    assert seen + [batch[0].item() for batch in batches] == list(range(80))
 
 
 def test_a_lists_batches_have_the_mode_of_iter_on_either_thread(device):

@@ -20,7 +20,6 @@ from .. import _compat
 from .._extension import _C
 from .._workers import current
 
-
 # What gathering does in their place.
 _SKIPPED_METHODS = (
     (TensorDataset, "__getitem__"),
