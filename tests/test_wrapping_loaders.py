@@ -1,6 +1,7 @@
 """Loaders that wrap or extend a DataLoader get the one-block hand-off, and the same batches."""
 
 import itertools
+import time
 
 import pytest
 import torch
@@ -125,7 +126,8 @@ def two_rows(first):
     return ROWS[first : first + 2].clone()
 
 
-def test_litdatas_loader_gets_its_batches_as_blocks(device, tmp_path):
+@pytest.fixture
+def litdata_loader(tmp_path):
     litdata = library("litdata")
     cache = library("litdata.streaming").Cache(str(tmp_path), chunk_size=4)
     for index, row in enumerate(ROWS):
@@ -133,8 +135,66 @@ def test_litdatas_loader_gets_its_batches_as_blocks(device, tmp_path):
     cache.done()
     cache.merge()
 
-    def make():
-        dataset = litdata.StreamingDataset(str(tmp_path))
-        return litdata.StreamingDataLoader(dataset, batch_size=2, num_workers=1)
+    def make(workers=1, shuffle=False):
+        dataset = litdata.StreamingDataset(str(tmp_path), shuffle=shuffle)
+        return litdata.StreamingDataLoader(dataset, batch_size=2, num_workers=workers)
 
-    assert run(make, device).slot_bytes > 0
+    return make
+
+
+def test_litdatas_loader_gets_its_batches_as_blocks(device, litdata_loader):
+    assert run(litdata_loader, device).slot_bytes > 0
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_litdatas_loader_resumes_a_later_epoch_in_its_own_order(litdata_loader, workers):
+    def resumed(wrap):
+        first, second = (wrap(litdata_loader(workers, shuffle=True)) for _ in range(2))
+        seen = [*first, *itertools.islice(first, 3)]
+        second.load_state_dict(first.state_dict())
+        return [*seen, *second, *second]
+
+    assert_same(resumed(lambda loader: Prefetcher(loader, "cpu")), resumed(lambda loader: loader))
+
+
+@pytest.mark.parametrize("kind", ["WebLoader", "nodes"])
+def test_a_generator_behind_a_wrapping_loader_shuffles_as_it_does_alone(kind):
+    def epochs(wrap, pause):
+        options = {"batch_size": 3, "shuffle": True, "generator": torch.Generator().manual_seed(0)}
+        if kind == "WebLoader":
+            loader = wrap(library("webdataset").WebLoader(ROWS, **options))
+        else:
+            nodes = library("torchdata.nodes")
+            loader = wrap(nodes.Loader(nodes.IterableWrapper(DataLoader(ROWS, **options))))
+        seen = []
+        for count in range(1, 8):
+            batches = iter(loader)
+            seen += itertools.islice(batches, count)
+            time.sleep(pause)
+            del batches
+        return seen
+
+    ours = epochs(lambda loader: Prefetcher(loader, "cpu", depth=3, continues=False), 0.03)
+    assert_same(ours, epochs(lambda loader: loader, 0))
+
+
+class Endless(DataLoader):
+    """One iterator serves all epochs, as in timm and Ultralytics."""
+
+    batches = None
+
+    def __iter__(self):
+        if self.batches is None:
+            self.batches = itertools.chain.from_iterable(iter(super().__iter__, None))
+        return (next(self.batches) for _ in range(len(self)))
+
+
+def test_a_draw_that_a_loaders_kept_iterator_still_uses_is_not_taken_back():
+    generator = torch.Generator()
+    loader = Endless(ROWS, 4, shuffle=True, generator=generator)
+    next(iter(loader))
+    batches = iter(Prefetcher(loader, "cpu", depth=4))
+    next(batches)  # This reads ahead into the next order.
+    drawn = generator.get_state()
+    del batches
+    assert torch.equal(generator.get_state(), drawn)

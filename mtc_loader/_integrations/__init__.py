@@ -3,11 +3,11 @@
 from .._prefetch import register
 from .accelerate import AccelerateAdapter
 from .lightning import LightningAdapter
-from .loaders import TimmAdapter, WebDatasetAdapter
+from .loaders import LitdataAdapter, TimmAdapter, WebDatasetAdapter
 from .torchdata import TorchdataAdapter
 
 
 def install() -> None:
-    kinds = (AccelerateAdapter, LightningAdapter, TimmAdapter, TorchdataAdapter, WebDatasetAdapter)
-    for kind in kinds:
+    loaders = (LitdataAdapter, TimmAdapter, TorchdataAdapter, WebDatasetAdapter)
+    for kind in (AccelerateAdapter, LightningAdapter, *loaders):
         register(kind())

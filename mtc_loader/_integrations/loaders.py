@@ -1,4 +1,4 @@
-"""WebDataset's and timm's loaders, which are built around a DataLoader."""
+"""WebDataset's, timm's and litdata's loaders, which are built around a DataLoader."""
 
 from typing import Any
 
@@ -28,3 +28,10 @@ class TimmAdapter(Adapter):
     def keeper_of(self, source: object) -> str | None:
         is_timms = type(source) is loaded("timm.data.loader", "MultiEpochsDataLoader")
         return "iterator" if is_timms and hasattr(source, "iterator") else None
+
+
+class LitdataAdapter(Adapter):
+    def forbids_asking_yet(self, source: Any) -> bool:
+        # Its dataset would overwrite the epoch of a loaded state with the one that it had before.
+        cls = loaded("litdata", "StreamingDataLoader")
+        return cls is not None and isinstance(source, cls) and getattr(source, "restore", True)

@@ -42,6 +42,10 @@ class Adapter:
         """Whether this method of the source leaves the iterators that exist where they are."""
         return False
 
+    def forbids_asking_yet(self, source: object) -> bool:
+        """Whether `state_dict()` before the next batch would change the batches that follow."""
+        return False
+
     def get_ready(self) -> None:
         """A prefetcher is being made."""
 

@@ -9,9 +9,14 @@ import numpy as np
 import torch
 
 from .._extension import _C
+from .adapters import ADAPTERS
 from .source import Source
 
 _SMALLEST_COMPARED_BYTES = 64 * 1024
+_NOT_ASKED = (
+    "This source cannot be asked for its state between resuming and its first batch, and no batch "
+    "has been delivered since. The state that you loaded still holds."
+)
 
 
 def copy_state(state: Any, earlier: Any = None) -> Any:
@@ -68,12 +73,19 @@ class History:
         self._mailbox = mailbox
         self._snapshots: deque[Snapshot] = deque()
 
+    def record_start(self) -> None:
+        """A loop is about to pull its first batch."""
+        delivered = self._mailbox.delivered
+        if not any(adapter.forbids_asking_yet(self._source.iterable) for adapter in ADAPTERS):
+            self.record(delivered)
+        elif self._lacks(delivered):
+            self._snapshots.append(Snapshot(delivered, error=RuntimeError(_NOT_ASKED)))
+
     def record(self, entries: int) -> None:
         """Does nothing for a moment that it has recorded before."""
-        snapshots = self._snapshots
-        is_known = snapshots and snapshots[-1].entries >= entries
-        if is_known or not (self.is_current and self._source.is_tracked):
+        if not self._lacks(entries):
             return
+        snapshots = self._snapshots
         earlier = snapshots[-1].state if snapshots else None
         try:
             snapshot = Snapshot(entries, copy_state(self._source.iterable.state_dict(), earlier))
@@ -90,3 +102,7 @@ class History:
 
     def forget(self) -> None:
         self._snapshots = deque()
+
+    def _lacks(self, entries: int) -> bool:
+        is_known = self._snapshots and self._snapshots[-1].entries >= entries
+        return not is_known and self.is_current and self._source.is_tracked

@@ -116,7 +116,7 @@ class ReadAhead:
             # These steps come before the transition, so that they are repeated after an interrupt.
             if self.state is State.NEW:
                 mailbox.set_limit(self._limit())
-                feed.history.record(mailbox.delivered)
+                feed.history.record_start()
             for draws in feed.draws:
                 draws.redo()
             self._on(Event.ASK)
@@ -218,8 +218,9 @@ class ReadAhead:
     def _stop(self) -> None:
         self._reader.stop()
         self.feed.mailbox.forget_last_delivery()
-        for draws in self.feed.draws:
-            draws.undo(self.feed.mailbox.delivered)
+        if self.feed.draws and not self.feed.source.keeps_its_order:
+            for draws in self.feed.draws:
+                draws.undo(self.feed.mailbox.delivered)
 
     def _let_go(self) -> bool:
         self.feed.closed = True

@@ -91,6 +91,12 @@ class Source:
         return self.has_persistent_workers or (has_position and not restarts.goes_on(self.iterable))
 
     @property
+    def keeps_its_order(self) -> bool:
+        """Whether its loader holds an iterator, and so may go on using what the sampler drew."""
+        held = sum(isinstance(value, Iterator) for value in vars(self.loader).values())
+        return held > (_compat.kept_iterator(self.loader) is not None)  # PyTorch rewinds that one.
+
+    @property
     def pins(self) -> bool:
         return _pins(self.loader)
 
@@ -125,9 +131,9 @@ class Source:
 
     def generators(self) -> list[torch.Generator]:
         """The random generators that a DataLoader was given for itself."""
-        if not self.is_loader:
+        loader = self.loader
+        if not isinstance(loader, DataLoader):
             return []
-        loader = self.iterable
         batcher = loader.batch_sampler
         owners = (loader, loader.sampler, batcher, getattr(batcher, "sampler", None))
         found = {id(each): each for each in (getattr(x, "generator", None) for x in owners)}
