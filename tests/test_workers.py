@@ -1,5 +1,6 @@
 """Batches from DataLoader workers equal the plain loader's, and cross as one block."""
 
+import dataclasses
 import gc
 import itertools
 import random
@@ -283,3 +284,17 @@ def test_steps_that_are_now_short_and_now_long_get_every_batch(device, depth):
         results.append(batch[-1])
         time.sleep(0.01 if len(results) % 90 == 0 else 0)
     assert numbers(results) == list(range(300))
+
+
+@dataclasses.dataclass
+class Revived:
+    value: torch.Tensor
+
+    def __setstate__(self, state):
+        self.value = state["value"] + 1
+
+
+def test_a_record_that_changes_as_it_is_unpickled_arrives_changed():
+    loader = worker_loader([Revived(torch.zeros(2))] * 3)
+    values = [batch.value for batch in Prefetcher(loader, "cpu")]
+    assert_same(values, [torch.ones(2)] * 3)

@@ -51,7 +51,8 @@ def opener_for(cls: type) -> Opener | None:
 
 def pickles_its_own_way(cls: type) -> bool:
     """Whether its parts may not be what it sends to another process."""
-    methods = [getattr(cls, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__")]
+    names = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+    methods = [getattr(cls, name, None) for name in names]
     standard = (None, "builtins", "collections", "dataclasses")
     return any(getattr(method, "__module__", None) not in standard for method in methods)
 
