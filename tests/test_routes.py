@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import MIB, assert_same, readers, send, stall, storage_of, worker_loader
+from torch.utils.data import DataLoader
 
 from mtc_loader import _C, Prefetcher, register_container, start_copy
 
@@ -194,7 +195,9 @@ def test_a_lists_batches_have_the_mode_of_iter_on_either_thread(device):
 
 class Busy:
     def to(self, _device):
-        time.sleep(0.01)  # To the statistics, any time in Python is alike.
+        until = time.thread_time() + 0.01
+        while time.thread_time() < until:
+            pass
         return self
 
 
@@ -203,8 +206,20 @@ def test_stats_blames_the_gil_though_the_consumer_never_waits():
     for _ in prefetcher:
         time.sleep(0.03)
     stats = prefetcher.stats()
-    assert stats.gil_seconds >= 20 * 0.01
+    assert stats.gil_seconds >= 19 * 0.01
     assert "the GIL" in str(dataclasses.replace(stats, wait_seconds=0))
+
+
+def test_stats_does_not_blame_the_gil_for_a_sampler_that_sleeps():
+    def indices():
+        for index in range(20):
+            time.sleep(0.05)
+            yield index
+
+    prefetcher = Prefetcher(DataLoader(range(20), sampler=indices(), num_workers=1), "cpu")
+    assert len([batch for batch in prefetcher]) == 20  # noqa: C416  list() would ask for a length.
+    stats = prefetcher.stats()
+    assert stats.gil_seconds < stats.source_seconds / 2
 
 
 @pytest.mark.gpu

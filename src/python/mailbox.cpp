@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <ctime>
 #include <stdexcept>
 #include <utility>
 
@@ -25,6 +26,19 @@ double seconds_between(Deadline begin, Deadline end) {
 
 Clock::duration duration_of(double seconds) {
   return std::chrono::duration_cast<Clock::duration>(Seconds(seconds));
+}
+
+// The most that this thread can have computed during a pull of this length. Its CPU clock takes a
+// system call, so that is read after long pulls alone, and counts from the last reading.
+double computed_within(double seconds) {
+  constexpr double kShortestChecked = 1e-3;
+  thread_local double last_reading = 0;
+  timespec now{};
+  if (seconds < kShortestChecked || clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now) != 0) {
+    return seconds;
+  }
+  const Seconds reading = std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
+  return reading.count() - std::exchange(last_reading, reading.count());
 }
 
 }  // namespace
@@ -176,7 +190,8 @@ void Mailbox::count(const Entry& entry, Copy& copy) {
   totals.source_seconds += entry.source_seconds;
   totals.staging_seconds += entry.start_seconds + copy.background_seconds();
   totals.state_seconds += entry.state_seconds;
-  totals.gil_seconds += entry.gil_seconds;
+  totals.pull_seconds += entry.pull_seconds;
+  totals.pull_cpu_seconds += entry.pull_cpu_seconds;
   totals.own_to_types.insert(tally.own_to_types.begin(), tally.own_to_types.end());
   if (StopwatchPtr wait = copy.take_stream_wait()) {
     totals.stream_waits.add(std::move(wait));
@@ -241,9 +256,10 @@ void Mailbox::put(const std::shared_ptr<Entry>& entry) {
   if (const Deadline began = std::exchange(turn_began_, kNever); began != kNever && streaming_) {
     last_pull_ = Clock::now() - began;
     const Seconds held = last_pull_ - (time_without_gil - without_gil_before_turn_);
-    entry->gil_seconds = std::max(held.count() - entry->sources_own_seconds, 0.0);
+    entry->pull_seconds = std::max(held.count() - entry->sources_own_seconds, 0.0);
+    entry->pull_cpu_seconds = computed_within(entry->pull_seconds);
     if (entry->from_worker && delivered_at_ != kNever) {
-      const Clock::duration ours = duration_of(entry->gil_seconds);
+      const Clock::duration ours = duration_of(entry->pull_seconds);
       turns_.weigh(last_step_, ours);
       turn_length_ = std::min<Clock::duration>(3 * ours, kLongestSpin);
     } else {

@@ -39,8 +39,9 @@ struct Entry {
   double state_seconds = 0;
   // The part of the pull in which the source waited, or ran code that is not ours.
   double sources_own_seconds = 0;
-  // The rest, if our thread spent it with the GIL.
-  double gil_seconds = 0;
+  // The rest, if our thread spent it in Python, and the most CPU time that it can have taken.
+  double pull_seconds = 0;
+  double pull_cpu_seconds = 0;
 };
 
 // The entries between one reader and one consumer. Every method needs the GIL, which guards it.

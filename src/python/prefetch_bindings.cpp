@@ -56,7 +56,7 @@ void bind_prefetch(py::module_& module) {
       .def_readonly("state_seconds", &Totals::state_seconds)
       .def_readonly("wait_seconds", &Totals::wait_seconds)
       .def_readonly("consumer_seconds", &Totals::consumer_seconds)
-      .def_readonly("gil_seconds", &Totals::gil_seconds)
+      .def_property_readonly("gil_seconds", &Totals::gil_seconds)
       .def_readonly("own_to_types", &Totals::own_to_types)
       .def_property_readonly("stream_wait_seconds",
                              [](Totals& totals) { return totals.stream_waits.seconds(); });

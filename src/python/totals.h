@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <set>
@@ -42,9 +43,13 @@ struct Totals {
   double state_seconds = 0;
   double wait_seconds = 0;
   double consumer_seconds = 0;
-  double gil_seconds = 0;
+  double pull_seconds = 0;
+  double pull_cpu_seconds = 0;
   StreamWaits stream_waits;
   std::set<std::string> own_to_types;
+
+  // Python code that sleeps or blocks does not hold the GIL.
+  double gil_seconds() const { return std::min(pull_seconds, pull_cpu_seconds); }
 };
 
 }  // namespace mtc
