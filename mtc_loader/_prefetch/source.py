@@ -93,7 +93,7 @@ class Source:
     @property
     def keeps_its_order(self) -> bool:
         """Whether its loader holds an iterator, and so may go on using what the sampler drew."""
-        held = sum(isinstance(value, Iterator) for value in vars(self.loader).values())
+        held = sum(isinstance(value, Iterator) for value in vars(self.loader).copy().values())
         return held > (_compat.kept_iterator(self.loader) is not None)  # PyTorch rewinds that one.
 
     @property
