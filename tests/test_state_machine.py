@@ -115,9 +115,14 @@ def outcome_of(batches):
         return type(error)
 
 
-def in_destructor(frame):
-    """Python drops an error there, and pytest's report of that would keep `batches` alive."""
-    return any(each.f_code.co_name == "__del__" for each, _ in traceback.walk_stack(frame))
+def is_out_of_reach(frame):
+    """Whether an interrupt here would do the same harm without us.
+
+    A DataLoader loses a batch that it is receiving, and then waits for it for ever. Python drops an
+    error in a destructor, and pytest's report of that would keep `batches` alive.
+    """
+    calls = [each.f_code.co_name for each, _ in traceback.walk_stack(frame)]
+    return calls[0] == "get" or not {"_get_within", "has_waited", "__del__"}.isdisjoint(calls)
 
 
 def interrupted_outcome_of(batches, step, between=lambda: None):
@@ -127,7 +132,7 @@ def interrupted_outcome_of(batches, step, between=lambda: None):
         nonlocal step
         if event in ("call", "c_return") and frame.f_code.co_filename.startswith(PACKAGE):
             step -= 1
-            if step < 0 and frame.f_code.co_name not in OUT_OF_REACH and not in_destructor(frame):
+            if step < 0 and not is_out_of_reach(frame):
                 raise KeyboardInterrupt
 
     try:
@@ -138,18 +143,6 @@ def interrupted_outcome_of(batches, step, between=lambda: None):
         return outcome_of(batches)
     finally:
         sys.setprofile(None)
-
-
-# These run inside a DataLoader's own next(), which loses the batch to an interrupt without us too.
-OUT_OF_REACH = (
-    "get",
-    "_get_within",
-    "_receive",
-    "find",
-    "file",
-    "has_waited",
-    "before_draw",
-)
 
 
 class SideBySide(RuleBasedStateMachine):
