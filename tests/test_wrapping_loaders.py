@@ -62,6 +62,8 @@ def timm_loader(**options):
 
 def test_timms_loader_is_uploaded_from_the_slots_and_works_unwrapped_afterwards(device):
     loader = timm_loader(prefetch_factor=4)
+    if loader.iterator is not None:
+        pytest.skip("this version of timm starts its workers as the loader is made")
     for _ in range(4):
         with Prefetcher(loader, device) as prefetcher:
             assert_same(torch.cat(list(prefetcher)), ROWS.to(device))
