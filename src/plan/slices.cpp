@@ -9,9 +9,12 @@ namespace mtc {
 void Slices::add(const LeafList& leaves, const Layout& layout, uint32_t buffer) {
   const int64_t total = layout.buffers()[buffer].bytes;
   uint32_t leaf = layout.buffers()[buffer].first_leaf;
+  // Cutting such a buffer in two would cost a copy, and the gap on the bus before it.
+  const bool stays_whole =
+      total <= sizes_.slice && std::min(used_, total) >= sizes_.first_slice;
   for (int64_t offset = 0; offset < total;) {
     const int64_t bytes = std::min({total - offset, sizes_.part, sizes_.first_slice});
-    if (used_ + bytes > capacity_) {
+    if (used_ + (offset == 0 && stays_whole ? total : bytes) > capacity_) {
       first_parts_.push_back(first_spans_.size());
       capacity_ = std::min(capacity_ + sizes_.first_slice, sizes_.slice);
       used_ = 0;

@@ -149,5 +149,26 @@ TEST(Slices, SmallBuffersShareAPartAndThePartsCoverTheirSlice) {
   EXPECT_EQ(sizes, (std::vector<std::vector<size_t>>{{4, 4, 2}, {4, 4, 4, 1}}));
 }
 
+TEST(Slices, ABufferThatCouldFillOneBeginsANewOne) {
+  const int64_t size = 3 * kMiB;
+  const std::vector<std::byte> memory = noise(size);
+  const int64_t step = 1;
+  LeafList leaves;
+  for (int leaf = 0; leaf < 5; ++leaf) {
+    leaves.add({.data = memory.data(), .sizes = {&size, 1}, .strides = {&step, 1}}, false, false);
+  }
+  const Layout layout(leaves, {});
+  Slices slices({.first_slice = kMiB, .slice = 4 * kMiB, .part = kMiB});
+  for (uint32_t buffer = 0; buffer < leaves.size(); ++buffer) {
+    slices.add(leaves, layout, buffer);
+  }
+  std::vector<size_t> mebibytes(slices.size());
+  for (size_t slice = 0; slice < slices.size(); ++slice) {
+    EXPECT_EQ(slices[slice].front().buffer, slices[slice].back().buffer);
+    mebibytes[slice] = slices.parts(slice);
+  }
+  EXPECT_EQ(mebibytes, (std::vector<size_t>{1, 2, 3, 3, 3, 3}));
+}
+
 }  // namespace
 }  // namespace mtc::test
