@@ -48,6 +48,11 @@ def loaded(module: str, path: str) -> Any:
     return _find(sys.modules[module], path) if sys.modules.get(module) else None
 
 
+def is_unpatched(cls: type, name: str) -> bool:
+    """Whether the method was written in its class's module."""
+    return _find(cls, f"{name}.__globals__") is vars(sys.modules[cls.__module__])
+
+
 # Tensors and containers
 
 
@@ -229,6 +234,17 @@ def replace_index_batches(iterator: Any, make: Callable[[Any], Any]) -> None:
     is_its_own = is_stock and inspect.getgeneratorlocals(batches).get("self") is sampler
     if is_its_own and inspect.getgeneratorstate(batches) == inspect.GEN_CREATED:
         iterator._sampler_iter = make(sampler)
+
+
+def index_reader(iterator: object) -> Callable[[], Any] | None:
+    """For PyTorch's own iterator without workers: what gives the indices of its next batch.
+
+    Its `next()` fetches those, counts the batch, and names the time for the profiler.
+    """
+    cls = _find(torch.utils.data.dataloader, "_SingleProcessDataLoaderIter")
+    if type(iterator) is cls and is_unpatched(cls, "__next__") and is_unpatched(cls, "_next_data"):
+        return _find(iterator, "_next_index")  # type: ignore[no-any-return]
+    return None
 
 
 def loaders_pinning() -> Callable[[Any], Any] | None:

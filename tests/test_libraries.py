@@ -5,6 +5,8 @@ import pytest
 import torch
 from support import assert_same, library, run_script, send, send_counting
 
+from mtc_loader import Prefetcher
+
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
@@ -57,6 +59,20 @@ def test_a_batch_of_graphs_can_still_be_split(device, way, kind):
     )
     assert batch.is_cuda is False
     assert batch.num_nodes == 5
+
+
+def test_graph_batches_from_a_worker_define_no_class_each(device, monkeypatch):
+    pyg = library("torch_geometric")
+    graphs = [pyg.data.Data(torch.rand(2, 1), torch.tensor([[0], [1]])) for _ in range(12)]
+    loader = pyg.loader.DataLoader(graphs, 2, num_workers=1)
+    expected = [batch.to(device) for batch in loader]
+    getter, calls = pyg.data.batch.DynamicInheritanceGetter, []
+    theirs = getter.__call__
+    monkeypatch.setattr(getter, "__call__", lambda *args: calls.append(1) or theirs(*args))
+    for ours, plain in zip(Prefetcher(loader, device), expected, strict=True):
+        assert (type(ours), vars(ours).keys()) == (type(plain), vars(plain).keys())
+        assert_same(ours[1].to_dict(), plain[1].to_dict())
+    assert len(calls) <= 1
 
 
 @pytest.mark.parametrize("locked", [True, False])

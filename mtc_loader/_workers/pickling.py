@@ -4,13 +4,17 @@ PyTorch sends each tensor as a shared-memory segment, whose descriptor the train
 the worker through a socket. Metadata such as PyG's slices or MONAI's affines is quicker by value.
 """
 
+import functools
 import io
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 
+from .._compat import is_unpatched, loaded
+
 _MOST_BYTES_BY_VALUE = 32 * 1024
+_GRAPH_CLASSES = ("Batch", "Data", "HeteroData")
 
 
 class _Memory:
@@ -32,9 +36,15 @@ class _Pickler(ForkingPickler):
         # By the storage's id, so that its views still share their memory.
         self._memories: dict[int, _Memory] = {}
 
-    def reducer_override(self, tensor: Any) -> Any:
-        if type(tensor) is not torch.Tensor or not _goes_by_value(tensor):
-            return NotImplemented
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is torch.Tensor:
+            return self._reduce_tensor(obj) if _goes_by_value(obj) else NotImplemented
+        if _is_stock_graph_batch(type(obj)):
+            maker, bases, state = obj.__reduce__()
+            return _new_graph_batch, (type(maker), *bases), state
+        return NotImplemented
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         storage = tensor.untyped_storage()
         memory = self._memories.setdefault(id(storage), _Memory(storage))
         place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
@@ -58,6 +68,25 @@ def _rebuild_storage(data: bytes) -> torch.UntypedStorage:
 
 def _rebuild(dtype: torch.dtype, *place: Any) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device="cpu").set_(*place)
+
+
+def _is_stock_graph_batch(cls: type) -> bool:
+    """Whether it is the class of PyG's batches of `Data`, or of `HeteroData`."""
+    if len(cls.__bases__) != 2:
+        return False
+    batch, *graphs = (loaded("torch_geometric.data", name) for name in _GRAPH_CLASSES)
+    is_batch = cls.__bases__ in [(batch, graph) for graph in graphs]
+    return is_batch and cls.__reduce__ is batch.__reduce__ and is_unpatched(batch, "__reduce__")
+
+
+def _new_graph_batch(*recipe: type) -> Any:
+    """PyG's own way defines a class and reads a signature each time. The state fills it anew."""
+    return object.__new__(_graph_batch_class(*recipe))
+
+
+@functools.cache
+def _graph_batch_class(maker: type, *bases: type) -> type:
+    return type(maker()(*bases))
 
 
 def dumps(objects: list[Any]) -> bytes:
