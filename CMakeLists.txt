@@ -90,6 +90,7 @@ if(MTC_EXTENSION)
     src/python/array_views.cpp
     src/python/contiguity.cpp
     src/python/copy.cpp
+    src/python/entry.cpp
     src/python/errors.cpp
     src/python/file_arrays.cpp
     src/python/hand_off.cpp
@@ -102,6 +103,7 @@ if(MTC_EXTENSION)
     src/python/rows.cpp
     src/python/runtime.cpp
     src/python/state_copy.cpp
+    src/python/tap.cpp
     src/python/tensor_object.cpp
     src/python/thread_state.cpp
     src/python/totals.cpp

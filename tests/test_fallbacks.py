@@ -92,12 +92,14 @@ def test_a_pinning_loader_without_workers(take_away, name):
         "auto_collation",
         "_sampler_iter",
         "_index_sampler",
+        "_next_index",
+        "_next_data",
         "default_collate_fn_map",
     ],
 )
 def test_a_table(device, take_away, name):
     take_away(name)
-    loader = DataLoader(TensorDataset(torch.rand(7, 3)), 2)
+    loader = DataLoader(TensorDataset(torch.rand(17, 3)), 2)
     assert_same(list(Prefetcher(loader, device)), by_to(list(loader), device))
 
 

@@ -106,10 +106,10 @@ def test_a_loader_without_workers_is_read_on_the_callers_thread(background, here
 @pytest.mark.parametrize(("waking", "threads"), [(3600, 0), (-1, 1)])
 def test_a_list_gets_a_thread_once_that_is_measured_to_pay(monkeypatch, device, waking, threads):
     monkeypatch.setattr("mtc_loader._prefetch.readers._WAKING_SECONDS", waking)
-    source = [torch.tensor([number]) for number in range(60)]
+    source = [torch.tensor([number]) for number in range(90)]
     with Prefetcher(source, device) as prefetcher:
         batches = iter(prefetcher)
-        seen = list(itertools.islice(batches, 40))
+        seen = list(itertools.islice(batches, 70))
         assert len(readers()) == threads
         assert_same([*seen, *batches], by_to(source, device))
 

@@ -39,12 +39,12 @@ class Feed:
         self.gate: Gate | None = None
         self.selection: Selection | None = None
         self.table: Table | None = None
+        #: What a tap pulls from.
+        self.tapped: Iterator[Any] | None = None
         self._device = device
         self._pins = source.pins
         self._spec = _C.Spec(device, True, source.settings, self._pins)
-        self._entry: _C.Entry | None = None
-        # Copies that may still be reading their sources, oldest first.
-        self._reading: list[_C.Copy] = []
+        self._readings = mailbox.readings
 
     def attach(self, iterator: Iterator[Any]) -> None:
         """Reads from this iterator from now on, and finds the routes that are safe for it."""
@@ -80,20 +80,28 @@ class Feed:
     @property
     def unposted(self) -> bool:
         """Whether a pull that was cut short holds a batch."""
-        entry = self._entry
-        return entry is not None and entry.read and not entry.ended and not entry.posted
+        entry = self.mailbox.pulling
+        return entry is not None and entry.read and not entry.ended
+
+    def tap(self, longest_pull: float) -> _C.Tap | None:
+        """For a light feed. None where a pull takes more than to read a batch and to copy it."""
+        # For the CPU, each copy must know whether the process has begun to use a GPU.
+        if self.is_dry or (self._device.type != "cuda" and torch.cuda.is_available()):
+            return None
+        if self.draws or self.source.is_tracked:
+            return None
+        self.tapped = self.iterator if self.table is None else self.table.batches(self.iterator)
+        return None if self.tapped is None else _C.Tap(self._spec, self._pins, longest_pull)
 
     def pull(self) -> _C.Entry | None:
         """The entry to post next. None at the end, and where the wait was abandoned.
 
         An interrupted call can be repeated, as each step leaves its result in the entry.
         """
-        if self._entry is None or self._entry.posted:
+        if self.mailbox.pulling is None:
             # A source other than a worker may refill the memory of its last batch.
-            if self._reading:
-                self._release_sources(wait=not self._from_processes)
-            self._entry = _C.Entry()
-        entry = self._entry
+            self._readings.release(not self._from_processes)
+        entry = self.mailbox.begin_pull()
         try:
             self.in_source = True
             if self._may_start_workers and not entry.read:
@@ -112,7 +120,8 @@ class Feed:
         finally:
             self.in_source = False
         if entry.ended:
-            self.ended, self._entry = True, None
+            self.ended = True
+            self.mailbox.end_pull()
         if entry.ended or not entry.read or self.closed:
             return None
         if entry.error is None:
@@ -121,12 +130,10 @@ class Feed:
 
     def post(self, entry: _C.Entry) -> None:
         self.mailbox.put(entry)
-        self._entry = None
-        self._release_sources(wait=False)
+        self._readings.release(False)
 
     def forget(self) -> None:
         """Drops all that was read ahead. No pull may be running our code."""
-        self._entry = None
         self.mailbox.clear()
         for draws in self.draws:
             draws.forget()
@@ -134,7 +141,8 @@ class Feed:
     def release(self) -> None:
         """Lets go of a closed feed's iterator. A pull that is blocked in it will start no copy."""
         self.forget()
-        self._reading, self.gate, self.table = [], None, None
+        self._readings.clear()
+        self.gate = self.table = self.tapped = None
         last_reference: list[object] = [self.iterator]
         self.iterator = None
         if self.source.may_own_workers(last_reference[0]):
@@ -197,13 +205,15 @@ class Feed:
                 entry.copy = self._copy_of(entry)
             except Exception as error:
                 entry.error = error
-                return
-        self._reading.append(entry.copy)
+        if entry.copy is None:
+            return
+        self._readings.add(entry.copy)
         entry.start_seconds += perf_counter() - began
         if self._pin is not None or self.table is not None:
             entry.copy.send()  # As after pinning, the step may now write to the dataset's memory.
 
-    def _copy_of(self, entry: _C.Entry) -> _C.Copy:
+    def _copy_of(self, entry: _C.Entry) -> _C.Copy | None:
+        """None where the consumer will start it."""
         batch = entry.batch
         if type(batch) is not Packet:
             if self._wants_packets or self.source.starts_workers_late:
@@ -218,10 +228,9 @@ class Feed:
         pin_results = self._pins and self._device.type == "cpu"
         if pin_results:
             torch.cuda.init()
+        elif self.mailbox.takes_turns and entry.copy_late(batch.slot, batch.objects, self._spec):
+            return None
         return _C.copy_slot(batch.slot, batch.objects, self._spec, pin_results)
-
-    def _release_sources(self, wait: bool) -> None:
-        self._reading = [copy for copy in self._reading if not copy.release_sources(wait)]
 
 
 def _pin_objects(node: Any, pin: Callable[[Any], Any]) -> Any:

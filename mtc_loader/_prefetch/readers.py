@@ -1,6 +1,7 @@
 """The ways to fill a mailbox: on the consumer's thread, on one of ours, or by what is quicker."""
 
 import contextlib
+import math
 import threading
 from time import monotonic
 from typing import Protocol
@@ -31,15 +32,17 @@ class Reader(Protocol):
 
 
 class CallerReader:
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: Feed, longest_pull: float = math.inf) -> None:
+        """Rounds of light pulls that are quicker than that, in seconds, need no `fill`."""
         self._feed = feed
+        self._longest_pull = longest_pull
 
     def fill(self) -> None:
         feed = self._feed
         while not feed.is_dry and feed.mailbox.may_pull() and (entry := feed.pull()):
             feed.post(entry)
         if feed.is_light:
-            feed.mailbox.coast()
+            feed.mailbox.coast(feed.tap(self._longest_pull))
 
     def stop(self) -> None:
         self._feed.mailbox.halt()
@@ -115,7 +118,7 @@ class MeasuringReader(ThreadReader):
 
     def __init__(self, feed: Feed, state: ThreadState) -> None:
         super().__init__(feed, state)
-        self._inline = CallerReader(feed)
+        self._inline = CallerReader(feed, _WAKING_SECONDS)
         self._totals = feed.mailbox.totals
         self._seen = self._totals.batches, self._totals.wait_seconds
         self._lead = _FIRST_LEAD

@@ -1,8 +1,8 @@
 """Lets the engine gather a TensorDataset's rows, where that gives what the loader would collate."""
 
 import itertools
-import sys
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from .. import _compat
 from .._extension import _C
 from .._workers import current
 
+_LIST_ITERATOR: type = type(iter([]))
 # What gathering does in their place.
 _SKIPPED_METHODS = (
     (TensorDataset, "__getitem__"),
@@ -33,9 +34,10 @@ _SKIPPED_METHODS = (
 class Table:
     """Stands in for an iterator's fetcher. For any caller but its feed, it changes nothing."""
 
-    def __init__(self, fetcher: Any, dataset: Any) -> None:
+    def __init__(self, fetcher: Any, dataset: Any, is_ours_alone: bool) -> None:
         self._fetcher = fetcher
         self._dataset = dataset
+        self._is_ours_alone = is_ours_alone
         #: Whether the last fetch left the rows to the engine.
         self.has_gathered = False
 
@@ -45,8 +47,17 @@ class Table:
         return getattr(self._fetcher, name)
 
     def fetch(self, indices: Any) -> Any:
-        is_wanted = getattr(current.waiter, "table", None) is self and type(indices) is list
-        rows = _rows_of(self._dataset, indices) if is_wanted else None
+        return self._fetch(indices, getattr(current.waiter, "table", None) is self)
+
+    def batches(self, iterator: Any) -> Iterator[Any] | None:
+        """The iterator's, without the bookkeeping of its `next()`. None if that could be missed."""
+        next_indices = _compat.index_reader(iterator) if self._is_ours_alone else None
+        if next_indices is None:
+            return None
+        return iter(lambda: self._fetch(next_indices(), True), None)
+
+    def _fetch(self, indices: Any, is_wanted: bool) -> Any:
+        rows = _rows_of(self._dataset, indices) if is_wanted and type(indices) is list else None
         self.has_gathered = rows is not None
         return rows or self._fetcher.fetch(indices)
 
@@ -87,23 +98,27 @@ class _Rebatcher(BatchSampler):
 
 
 def _index_batches(batcher: BatchSampler) -> Iterator[list[int]]:
-    """A RandomSampler shuffles all rows again as it ends, and takes none of them.
-
-    That is a quarter of a small table's cost. It is left out where the generator is the sampler's
-    own, so that nobody can tell.
-    """
-    sampler = batcher.sampler
-    if type(sampler) is RandomSampler and sampler.generator is None:
-        count, rows = len(sampler), iter(sampler)
-        # A dataset that has grown meanwhile gets some rows more.
-        more = (rows for _ in range(1) if len(sampler) != count)
-        drawn = itertools.chain(itertools.islice(rows, count), itertools.chain.from_iterable(more))
-        batcher = _Rebatcher(batcher, drawn)
+    if type(batcher.sampler) is RandomSampler:
+        batcher = _Rebatcher(batcher, itertools.chain.from_iterable(_runs_of(batcher.sampler)))
     yield from batcher
 
 
-def _is_unpatched(cls: type, name: str) -> bool:
-    return getattr(getattr(cls, name), "__globals__", None) is vars(sys.modules[cls.__module__])
+def _runs_of(sampler: RandomSampler) -> Iterator[Iterable[int]]:
+    """Its rows, taken from the lists that it yields from, so that it is not resumed for each.
+
+    It shuffles all rows again as it ends, and takes none of them. That is left out where the
+    generator is the sampler's own, so that nobody can tell.
+    """
+    count, taken, is_private = len(sampler), 0, sampler.generator is None
+    rows: Any = iter(sampler)
+    for row in rows:
+        run: Any = rows.gi_yieldfrom if type(rows.gi_yieldfrom) is _LIST_ITERATOR else ()
+        taken += 1 + operator.length_hint(run)
+        yield (row,)
+        yield run
+        # A dataset that has grown meanwhile gets some rows more.
+        if is_private and taken == count == len(sampler):
+            return
 
 
 def table_of(loader: Any, iterator: Any) -> Table | None:
@@ -116,9 +131,9 @@ def table_of(loader: Any, iterator: Any) -> Table | None:
         return None
     if parts.handlers.get(torch.Tensor) is not parts.stack or isinstance((), tuple(parts.handlers)):
         return None
-    if not all(itertools.starmap(_is_unpatched, _SKIPPED_METHODS)):
+    if not all(itertools.starmap(_compat.is_unpatched, _SKIPPED_METHODS)):
         return None
-    table = Table(fetching.fetcher, fetching.dataset)
+    table = Table(fetching.fetcher, fetching.dataset, type(loader) is DataLoader)
     _compat.replace_fetcher(iterator, table)
     _compat.replace_index_batches(iterator, _index_batches)
     return table

@@ -10,6 +10,10 @@ using Clock = std::chrono::steady_clock;
 using Deadline = Clock::time_point;
 inline constexpr Deadline kNever = Deadline::max();
 
+inline double seconds_between(Deadline begin, Deadline end) {
+  return std::chrono::duration<double>(end - begin).count();
+}
+
 // Paces a loop that waits for a GPU. Its blocking calls either spin for ever or wake late, and
 // none can be interrupted. This spins for as long as a typical copy takes, and then naps.
 class Backoff {

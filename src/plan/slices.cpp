@@ -10,8 +10,7 @@ void Slices::add(const LeafList& leaves, const Layout& layout, uint32_t buffer) 
   const int64_t total = layout.buffers()[buffer].bytes;
   uint32_t leaf = layout.buffers()[buffer].first_leaf;
   // Cutting such a buffer in two would cost a copy, and the gap on the bus before it.
-  const bool stays_whole =
-      total <= sizes_.slice && std::min(used_, total) >= sizes_.first_slice;
+  const bool stays_whole = total <= sizes_.slice && std::min(used_, total) >= sizes_.first_slice;
   for (int64_t offset = 0; offset < total;) {
     const int64_t bytes = std::min({total - offset, sizes_.part, sizes_.first_slice});
     if (used_ + (offset == 0 && stays_whole ? total : bytes) > capacity_) {

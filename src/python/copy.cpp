@@ -1,7 +1,5 @@
 #include "python/copy.h"
 
-#include <c10/core/InferenceMode.h>
-
 #include <algorithm>
 #include <stdexcept>
 
@@ -66,7 +64,7 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
                   .target = start_,
                   .file = std::move(file),
                   .settled = circumstances.settled,
-                  .inference_mode = c10::InferenceMode::is_enabled()};
+                  .inference_mode = circumstances.inference_mode};
   request.prefer_callers_pool = request.file || (spec.options.independent && !prefetching);
   if (target.is_host()) {
     Device* current = circumstances.cuda_in_use ? cuda_device_in_use() : nullptr;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/InferenceMode.h>
+
 #include <memory>
 #include <optional>
 
@@ -19,6 +21,8 @@ struct Circumstances {
   bool pin_results = false;
   // The result is the batch as it was before a worker packed it.
   bool restore = false;
+  // That of the thread which read the batch.
+  bool inference_mode = c10::InferenceMode::is_enabled();
 };
 
 // The Python side of one transfer: it owns all that needs the GIL to be let go of.
@@ -89,5 +93,7 @@ class Copy {
 struct CopyDeleter {
   void operator()(Copy* copy) const;
 };
+
+using CopyPtr = std::unique_ptr<Copy, CopyDeleter>;
 
 }  // namespace mtc

@@ -10,7 +10,30 @@
 namespace mtc {
 namespace {
 
-py::object as_python(const std::exception_ptr& error) {
+void set_error(const py::object& error) {
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.ptr())), error.ptr());
+}
+
+}  // namespace
+
+void translate_error(std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::Error&) {
+    set_error(exception_of(error));
+  } catch (const std::system_error&) {
+    set_error(exception_of(error));
+  }
+}
+
+py::object exception_of(const py::error_already_set& error) {
+  if (error.trace()) {
+    PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
+  }
+  return error.value();
+}
+
+py::object exception_of(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const py::error_already_set& python) {
@@ -30,36 +53,13 @@ py::object as_python(const std::exception_ptr& error) {
   }
 }
 
-void set_error(const py::object& error) {
-  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.ptr())), error.ptr());
-}
-
-}  // namespace
-
-void translate_error(std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
-  try {
-    std::rethrow_exception(error);
-  } catch (const c10::Error&) {
-    set_error(as_python(error));
-  } catch (const std::system_error&) {
-    set_error(as_python(error));
-  }
-}
-
-py::object exception_of(const py::error_already_set& error) {
-  if (error.trace()) {
-    PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
-  }
-  return error.value();
-}
-
 void raise(const py::object& error) {
   set_error(error);
   throw py::error_already_set();
 }
 
 void raise_at(const py::list& path, const std::exception_ptr& cause) {
-  raise(call(hooks().blame, path, as_python(cause)));
+  raise(call(hooks().blame, path, exception_of(cause)));
 }
 
 }  // namespace mtc

@@ -11,6 +11,7 @@ void translate_error(std::exception_ptr error);
 
 // The exception object, with its traceback.
 py::object exception_of(const py::error_already_set& error);
+py::object exception_of(const std::exception_ptr& error);
 
 [[noreturn]] void raise(const py::object& error);
 

@@ -7,6 +7,7 @@
 #include "device/backends.h"
 #include "device/trace.h"
 #include "python/gil.h"
+#include "python/scalars.h"
 #include "python/tensor_object.h"
 #include "sources/block.h"
 
@@ -88,6 +89,18 @@ Walk walk_slot(std::shared_ptr<Slot> slot, const py::list& objects, const Spec& 
                          move_objects);
   walk.sources.slot = std::move(slot);
   return walk;
+}
+
+std::function<CopyPtr()> late_copy_of(std::shared_ptr<Slot> slot, const py::list& objects,
+                                      const Spec& spec) {
+  for (const py::handle object : objects) {
+    if (!is_builtin_scalar(object.ptr()) && PyType_CheckExact(object.ptr()) == 0) {
+      return nullptr;
+    }
+  }
+  return [slot = std::move(slot), objects, spec, circumstances = Circumstances{.settled = true}] {
+    return CopyPtr(new Copy(walk_slot(slot, objects, spec, true), spec, circumstances));
+  };
 }
 
 }  // namespace mtc

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -27,5 +28,10 @@ void pin_slot(Slot& slot, const Spec& spec);
 
 Walk walk_slot(std::shared_ptr<Slot> slot, const py::list& objects, const Spec& spec,
                bool move_objects);
+
+// Starts the slot's copy later, on any thread, with the result that it would have here and now.
+// Null unless the objects are of the kinds that run no code.
+std::function<CopyPtr()> late_copy_of(std::shared_ptr<Slot> slot, const py::list& objects,
+                                      const Spec& spec);
 
 }  // namespace mtc

@@ -20,10 +20,6 @@ using Seconds = std::chrono::duration<double>;
 
 constexpr auto kLongestSpin = std::chrono::milliseconds(2);
 
-double seconds_between(Deadline begin, Deadline end) {
-  return Seconds(end - begin).count();
-}
-
 Clock::duration duration_of(double seconds) {
   return std::chrono::duration_cast<Clock::duration>(Seconds(seconds));
 }
@@ -42,25 +38,6 @@ double computed_within(double seconds) {
 }
 
 }  // namespace
-
-void Entry::read_from(py::handle iterator) {
-  if (PyIter_Check(iterator.ptr()) == 0) {
-    throw py::type_error("expected an iterator");
-  }
-  const Deadline began = Clock::now();
-  PyObject* item = parking_at_exit([&] { return PyIter_Next(iterator.ptr()); });
-  source_seconds += seconds_between(began, Clock::now());
-  if (item != nullptr) {
-    batch = py::reinterpret_steal<py::object>(item);
-  } else if (PyErr_Occurred() == nullptr) {
-    ended = true;
-  } else if (PyErr_ExceptionMatches(PyExc_Exception) != 0) {
-    error = exception_of(py::error_already_set());
-  } else {
-    throw py::error_already_set();
-  }
-  read = true;
-}
 
 Mailbox::Mailbox(std::shared_ptr<Totals> totals, size_t depth, double head_start_share,
                  double longest_head_start)
@@ -84,6 +61,9 @@ py::object Mailbox::next(py::handle owner) {
   asked_at_ = Clock::now();
   const auto answered = c10::make_scope_exit([&] { asked_at_ = kNever; });
   last_step_ = delivered_at_ == kNever ? Clock::duration() : asked_at_ - delivered_at_;
+  if (coasting_ && entries_.empty()) {
+    pull_with_tap(owner);
+  }
   if (coasting_ && !entries_.empty()) {
     return deliver();
   }
@@ -101,6 +81,37 @@ py::object Mailbox::next(py::handle owner) {
     }
   } while (entries_.empty());
   return deliver();
+}
+
+// It ends the coasting at anything unusual, and the reader then goes on with the same entry.
+void Mailbox::pull_with_tap(py::handle owner) {
+  const std::shared_ptr<const Tap> tap = tap_;
+  if (!tap || pulling_ || !readings_.empty() || !tap->suits_this_thread()) {
+    return;
+  }
+  const py::object iterator = owner.attr("feed").attr("tapped");
+  // Python code runs in these steps, and may halt the mailbox.
+  while (coasting_ && may_pull()) {
+    const std::shared_ptr<Entry> entry = begin_pull();
+    entry->read_from(iterator);
+    if (!coasting_ || !tap->start_copy(*entry) || !coasting_) {
+      coasting_ = false;
+      return;
+    }
+    put(entry);
+  }
+  if (seconds_between(asked_at_, Clock::now()) >
+      tap->longest_pull() * static_cast<double>(entries_.size())) {
+    tap_.reset();
+  }
+}
+
+void Mailbox::start_late_copy(Entry& entry) {
+  entry.start_copy(entry.late_copy);
+  entry.late_copy = nullptr;
+  if (!entry.copy.is_none()) {
+    readings_.add(entry.copy);
+  }
 }
 
 void Mailbox::await_entry() {
@@ -123,6 +134,10 @@ void Mailbox::await_entry() {
 // See Note [Who owns a batch].
 py::object Mailbox::deliver() {
   const std::shared_ptr<Entry> entry = entries_.front();
+  const Deadline late_since = entry->late_copy ? Clock::now() : kNever;
+  if (entry->late_copy) {
+    start_late_copy(*entry);
+  }
   if (!entry->error.is_none()) {
     pass(entry);
     raise(std::exchange(entry->error, py::none()));
@@ -130,7 +145,8 @@ py::object Mailbox::deliver() {
   Copy& copy = entry->copy.cast<Copy&>();
   // Whatever a signal handler raises during these waits is no fault of the batch. The first is for
   // the GPU, so it counts as part of the step.
-  asked_at_ += pacer_.hold_back(current_stream_of(copy.target()));
+  const Clock::duration held_back = pacer_.hold_back(current_stream_of(copy.target()));
+  asked_at_ += held_back;
   copy.await_handover();
   py::object batch;
   try {
@@ -146,6 +162,8 @@ py::object Mailbox::deliver() {
   }
   pass(entry);
   count(*entry, copy);
+  last_late_work_ =
+      late_since == kNever ? Clock::duration() : delivered_at_ - late_since - held_back;
   pacer_.count_delivery(copy.tally().bytes);
   coasting_ &= copy.tally().bytes <= kMiB;
   return batch;
@@ -253,13 +271,16 @@ void Mailbox::put(const std::shared_ptr<Entry>& entry) {
   }
   entries_.push_back(entry);
   entry->posted = true;
+  if (pulling_ == entry) {
+    pulling_.reset();
+  }
   if (const Deadline began = std::exchange(turn_began_, kNever); began != kNever && streaming_) {
     last_pull_ = Clock::now() - began;
     const Seconds held = last_pull_ - (time_without_gil - without_gil_before_turn_);
     entry->pull_seconds = std::max(held.count() - entry->sources_own_seconds, 0.0);
     entry->pull_cpu_seconds = computed_within(entry->pull_seconds);
     if (entry->from_worker && delivered_at_ != kNever) {
-      const Clock::duration ours = duration_of(entry->pull_seconds);
+      const Clock::duration ours = duration_of(entry->pull_seconds) + last_late_work_;
       turns_.weigh(last_step_, ours);
       turn_length_ = std::min<Clock::duration>(3 * ours, kLongestSpin);
     } else {
@@ -272,6 +293,22 @@ void Mailbox::put(const std::shared_ptr<Entry>& entry) {
     for_consumer_.ring();
   }
   entry->batch = py::none();
+}
+
+std::shared_ptr<Entry> Mailbox::begin_pull() {
+  if (!pulling_) {
+    pulling_ = std::make_shared<Entry>();
+  }
+  return pulling_;
+}
+
+void Mailbox::end_pull() {
+  const std::shared_ptr<Entry> dropped = std::exchange(pulling_, nullptr);
+}
+
+void Mailbox::coast(std::shared_ptr<const Tap> tap) {
+  coasting_ = true;
+  tap_ = std::move(tap);
 }
 
 void Mailbox::stream() {
@@ -288,6 +325,7 @@ void Mailbox::halt() {
 
 void Mailbox::clear() {
   after_error_ = false;
+  end_pull();
   // Dropping a copy may release the GIL, so the member is emptied first.
   for (const std::shared_ptr<Entry>& entry : std::exchange(entries_, {})) {
     entry->error = py::none();  // Its traceback leads back to the entry.

@@ -6,43 +6,15 @@
 #include <memory>
 
 #include "python/bell.h"
-#include "python/copy.h"
+#include "python/entry.h"
 #include "python/pacer.h"
+#include "python/readings.h"
 #include "python/rest.h"
+#include "python/tap.h"
 #include "python/totals.h"
 #include "python/turns.h"
 
 namespace mtc {
-
-// Note [Who owns a batch]
-// From the moment that the source returns it, a batch has one owner: its Entry until put(), the
-// Mailbox until next(), and then the consumer. Each of those moves is one call, which runs no
-// Python after its point of no return. Python raises Ctrl-C only between its own instructions, so
-// an interrupt finds the batch with one owner or the next, and the interrupted call can be
-// repeated.
-
-// One pull from a source.
-struct Entry {
-  // Stores the iterator's next batch, its error or its end. Ctrl-C passes through, and stores none.
-  void read_from(py::handle iterator);
-
-  bool read = false;
-  bool ended = false;
-  bool posted = false;
-  bool from_worker = false;
-  py::object batch = py::none();
-  // By the time of put(), one of these two is set.
-  py::object copy = py::none();
-  py::object error = py::none();
-  double source_seconds = 0;
-  double start_seconds = 0;
-  double state_seconds = 0;
-  // The part of the pull in which the source waited, or ran code that is not ours.
-  double sources_own_seconds = 0;
-  // The rest, if our thread spent it in Python, and the most CPU time that it can have taken.
-  double pull_seconds = 0;
-  double pull_cpu_seconds = 0;
-};
 
 // The entries between one reader and one consumer. Every method needs the GIL, which guards it.
 class Mailbox {
@@ -70,7 +42,17 @@ class Mailbox {
   bool streaming() const { return streaming_; }
   // Until it is empty or halted, small entries are delivered without advance(). A reader on the
   // consumer's thread then pulls several in a row, and only the first finds the code cold.
-  void coast() { coasting_ = true; }
+  // A tap, if there is one, makes those pulls from `owner.feed.tapped`.
+  void coast(std::shared_ptr<const Tap> tap);
+  // Whether the consumer had better start a copy itself. See Note [Taking turns].
+  bool takes_turns() const { return turns_.are_taken(); }
+
+  // The entry of the pull that is under way or was cut short, or null.
+  const std::shared_ptr<Entry>& pulling() const { return pulling_; }
+  // That entry, or else a new one.
+  std::shared_ptr<Entry> begin_pull();
+  void end_pull();
+  Readings& readings() { return readings_; }
 
   // Lets `count` more entries than have been delivered be read ahead.
   void set_limit(double count) { limit_ = static_cast<double>(delivered_) + count; }
@@ -88,7 +70,9 @@ class Mailbox {
 
  private:
   bool starved() const { return asked_at_ != kNever && entries_.empty(); }
+  void pull_with_tap(py::handle owner);
   void await_entry();
+  void start_late_copy(Entry& entry);
   py::object deliver();
   void pass(const std::shared_ptr<Entry>& entry);
   void begin_rest();
@@ -101,6 +85,9 @@ class Mailbox {
   double longest_head_start_;
   int process_;
   std::deque<std::shared_ptr<Entry>> entries_;
+  std::shared_ptr<Entry> pulling_;
+  Readings readings_;
+  std::shared_ptr<const Tap> tap_;
   Pacer pacer_;
   int64_t delivered_ = 0;
   double limit_ = 0;
@@ -109,6 +96,8 @@ class Mailbox {
   Turns turns_;
   Clock::duration last_step_{};
   Clock::duration last_pull_{};
+  // What the consumer did of the last pull.
+  Clock::duration last_late_work_{};
   // For how long each side spins for the other while they take turns.
   Clock::duration turn_length_{};
   // When the call of next() that is under way began.

@@ -17,8 +17,6 @@
 namespace mtc {
 namespace {
 
-using CopyPtr = std::unique_ptr<Copy, CopyDeleter>;
-
 // `options` holds every copy option, checked, under its public name.
 Spec make_spec(const py::object& device, bool always_copy, const py::dict& options, bool pins) {
   const auto flag = [&](const char* name) { return options[name].cast<bool>(); };

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "device/backends.h"
+#include "python/hand_off.h"
 #include "python/mailbox.h"
 #include "python/state_copy.h"
 #include "python/thread_state.h"
@@ -31,9 +32,13 @@ void bind_prefetch(py::module_& module) {
   py::class_<Entry, std::shared_ptr<Entry>>(module, "Entry", py::module_local())
       .def(py::init<>())
       .def("read_from", &Entry::read_from)
+      .def("copy_late",
+           [](Entry& entry, std::shared_ptr<Slot> slot, const py::list& objects, const Spec& spec) {
+             entry.late_copy = late_copy_of(std::move(slot), objects, spec);
+             return entry.late_copy != nullptr;
+           })
       .def_readwrite("read", &Entry::read)
       .def_readonly("ended", &Entry::ended)
-      .def_readonly("posted", &Entry::posted)
       .def_readwrite("from_worker", &Entry::from_worker)
       .def_readonly("batch", &Entry::batch)
       .def_readwrite("copy", &Entry::copy)
@@ -42,6 +47,14 @@ void bind_prefetch(py::module_& module) {
       .def_readwrite("state_seconds", &Entry::state_seconds)
       .def_readonly("source_seconds", &Entry::source_seconds)
       .def_readwrite("sources_own_seconds", &Entry::sources_own_seconds);
+
+  py::class_<Readings>(module, "Readings", py::module_local())
+      .def("add", &Readings::add)
+      .def("release", &Readings::release)
+      .def("clear", &Readings::clear);
+
+  py::class_<Tap, std::shared_ptr<Tap>>(module, "Tap", py::module_local())
+      .def(py::init<Spec, bool, double>());
 
   py::class_<Totals, std::shared_ptr<Totals>>(module, "Totals", py::module_local())
       .def(py::init<>())
@@ -65,6 +78,8 @@ void bind_prefetch(py::module_& module) {
       .def(py::init<std::shared_ptr<Totals>, size_t, double, double>())
       .def("may_pull", &Mailbox::may_pull)
       .def("await_turn", &Mailbox::await_turn)
+      .def("begin_pull", &Mailbox::begin_pull)
+      .def("end_pull", &Mailbox::end_pull)
       .def("put", &Mailbox::put)
       .def("stream", &Mailbox::stream)
       .def("halt", &Mailbox::halt)
@@ -73,6 +88,9 @@ void bind_prefetch(py::module_& module) {
       .def("forget_last_delivery", &Mailbox::forget_last_delivery)
       .def("clear", &Mailbox::clear)
       .def_property_readonly("streaming", &Mailbox::streaming)
+      .def_property_readonly("takes_turns", &Mailbox::takes_turns)
+      .def_property_readonly("pulling", &Mailbox::pulling)
+      .def_property_readonly("readings", &Mailbox::readings)
       .def_property_readonly("totals", &Mailbox::totals)
       .def_property_readonly("size", &Mailbox::size)
       .def_property_readonly("delivered", &Mailbox::delivered)

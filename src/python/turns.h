@@ -6,8 +6,13 @@
 
 namespace mtc {
 
-// Decides whether the reader and the consumer take turns. Where a step is shorter than a pull, that
-// is quicker than handing the GIL to and fro, and workers go on meanwhile. See Note [When to pull].
+// Note [Taking turns]
+// Where a step is shorter than a pull from workers, taking turns is quicker than handing the GIL to
+// and fro, and the workers go on meanwhile. See Note [When to pull]. The reader then only receives
+// a batch, which Ctrl-C must not cut short. The consumer copies it, because tensors are made and
+// freed much faster in one CPU's cache.
+
+// Decides whether the reader and the consumer take turns.
 class Turns {
  public:
   bool are_taken() const { return taken_; }

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+
+#include "python/copy.h"
+
+namespace mtc {
+
+// Note [Who owns a batch]
+// From the moment that the source returns it, a batch has one owner: its Entry until put(), the
+// Mailbox until next(), and then the consumer. Each of those moves is one call, which runs no
+// Python after its point of no return. Python raises Ctrl-C only between its own instructions, so
+// an interrupt finds the batch with one owner or the next, and the interrupted call can be
+// repeated.
+
+// One pull from a source.
+struct Entry {
+  // Stores the iterator's next batch, its error or its end. Ctrl-C passes through, and stores none.
+  void read_from(py::handle iterator);
+  // Stores the copy that the function starts, or its error. Ctrl-C passes through here too.
+  void start_copy(const std::function<CopyPtr()>& start);
+
+  bool read = false;
+  bool ended = false;
+  bool posted = false;
+  bool from_worker = false;
+  py::object batch = py::none();
+  // By the time of put(), one of these three is set. The last is for the consumer to start.
+  py::object copy = py::none();
+  py::object error = py::none();
+  std::function<CopyPtr()> late_copy;
+  double source_seconds = 0;
+  double start_seconds = 0;
+  double state_seconds = 0;
+  // The part of the pull in which the source waited, or ran code that is not ours.
+  double sources_own_seconds = 0;
+  // The rest, if our thread spent it in Python, and the most CPU time that it can have taken.
+  double pull_seconds = 0;
+  double pull_cpu_seconds = 0;
+};
+
+}  // namespace mtc

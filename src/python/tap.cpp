@@ -1,0 +1,31 @@
+#include "python/tap.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include <utility>
+
+#include "device/backends.h"
+
+namespace mtc {
+
+Tap::Tap(Spec spec, bool settled, double longest_pull)
+    : spec_(std::move(spec)), settled_(settled), longest_pull_(longest_pull), modes_(modes_now()) {}
+
+Tap::Modes Tap::modes_now() const {
+  return {.grad = c10::GradMode::is_enabled(),
+          .inference = c10::InferenceMode::is_enabled(),
+          .stream = device_for(spec_.destination.device).current_stream()};
+}
+
+bool Tap::start_copy(Entry& entry) const {
+  if (entry.ended || !entry.error.is_none()) {
+    return false;
+  }
+  entry.start_copy([&] {
+    return CopyPtr(new Copy(walk_batch(entry.batch, spec_), spec_, {.settled = settled_}));
+  });
+  return entry.error.is_none() && entry.copy.cast<Copy&>().release_sources(false);
+}
+
+}  // namespace mtc

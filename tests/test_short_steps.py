@@ -1,0 +1,118 @@
+"""Beside a short step, most pulls run none of the reader's Python, or are left to the consumer."""
+
+import itertools
+
+import pytest
+import torch
+from support import MIB, assert_same, by_to
+from torch.utils.data import DataLoader, TensorDataset
+
+from mtc_loader import Prefetcher
+from mtc_loader._prefetch.feed import Feed
+
+
+@pytest.fixture(autouse=True)
+def no_thread_for_lists(monkeypatch):
+    monkeypatch.setattr("mtc_loader._prefetch.readers._WAKING_SECONDS", 3600)
+
+
+@pytest.fixture
+def pulls(monkeypatch, device):
+    """The entries that the reader's Python has pulled."""
+    if device.type == "cpu" and torch.cuda.is_available():
+        pytest.skip("beside a GPU, batches for the CPU take the reader's Python")
+    entries, pull = [], Feed.pull
+    monkeypatch.setattr(Feed, "pull", lambda feed: entries.append(pull(feed)) or entries[-1])
+    return entries
+
+
+def small_batches():
+    return [torch.tensor([number]) for number in range(40)]
+
+
+def table(cls=DataLoader, **options):
+    return cls(TensorDataset(torch.arange(80)), 2, shuffle=True, **options)
+
+
+class Loader(DataLoader):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make", "is_tapped"),
+    [
+        (small_batches, True),
+        (table, True),
+        (lambda: table(Loader), False),
+        (lambda: table(generator=torch.Generator()), False),
+    ],
+)
+def test_lists_and_plain_tables_are_pulled_in_cpp(device, pulls, make, is_tapped):
+    torch.manual_seed(0)
+    expected = by_to(list(make()), device)
+    torch.manual_seed(0)
+    prefetcher = Prefetcher(make(), device)
+    assert_same(list(prefetcher), expected)
+    assert (len(pulls) < 8) == is_tapped
+    assert prefetcher.stats().batches == 40
+
+
+def test_a_patched_iterator_class_is_not_passed_by(device, pulls, monkeypatch):
+    cls = type(iter(table()))
+    theirs = cls.__next__
+    monkeypatch.setattr(cls, "__next__", lambda self: theirs(self) and "patched")
+    assert list(Prefetcher(table(), device)) == ["patched"] * 40
+
+
+class Unmovable:
+    def __init__(self):
+        self.calls = []
+
+    def to(self, *_, **__):
+        self.calls.append(1)
+        raise KeyError("stuck")
+
+
+@pytest.mark.parametrize("place", range(9, 12))
+def test_unusual_batches_among_small_ones_arrive_in_their_places(device, pulls, place):
+    source, unmovable = small_batches(), Unmovable()
+    source[place], source[20 + place] = unmovable, torch.rand(MIB)
+    batches = iter(Prefetcher(source, device))
+    assert_same(list(itertools.islice(batches, place)), by_to(source[:place], device))
+    with pytest.raises(Exception, match="stuck"):
+        next(batches)
+    assert_same(list(batches), by_to(source[place + 1 :], device))
+    assert unmovable.calls == [1]
+    assert len(pulls) < 25
+
+
+def test_a_list_keeps_the_mode_in_which_its_loop_began(device, pulls):
+    batches = iter(Prefetcher(small_batches(), device))
+    list(itertools.islice(batches, 10))
+    assert len(pulls) < 8
+    with torch.inference_mode():
+        assert not any(batch.is_inference() for batch in batches)
+
+
+def many_tensors(index):
+    return {"index": index, "tensors": [torch.full((3,), index + k) for k in range(300)]}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_the_consumer_copies_for_itself_where_its_step_is_short(device, monkeypatch, inference):
+    late, post = [], Feed.post
+    monkeypatch.setattr(
+        Feed, "post", lambda feed, entry: late.append(entry.copy is None) or post(feed, entry)
+    )
+    loader = DataLoader(range(10**6), None, num_workers=1, collate_fn=many_tensors)
+    with Prefetcher(loader, device) as prefetcher:
+        with torch.inference_mode(inference):
+            batches = iter(prefetcher)
+        seen = []
+        while sum(late) < 10:
+            assert len(seen) < 3000, "they never took turns"
+            seen.append(next(batches))
+    assert {batch["tensors"][0].is_inference() for batch in seen} == {inference}
+    for index in range(len(seen))[-15:]:
+        assert_same(seen[index], by_to(many_tensors(index), device))
+    assert [batch["index"] for batch in seen] == list(range(len(seen)))
