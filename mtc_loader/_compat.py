@@ -12,6 +12,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
+from types import FunctionType
 from typing import IO, Any, NamedTuple
 
 import torch
@@ -49,8 +50,13 @@ def loaded(module: str, path: str) -> Any:
 
 
 def is_unpatched(cls: type, name: str) -> bool:
-    """Whether the method was written in its class's module."""
-    return _find(cls, f"{name}.__globals__") is vars(sys.modules[cls.__module__])
+    """Whether the method was written in its class's module. A proxy would claim that too."""
+    method = _find(cls, name)
+    return type(method) is FunctionType and method.__globals__ is vars(sys.modules[cls.__module__])
+
+
+def _has_stock_method(instance: object, name: str) -> bool:
+    return name not in vars(instance) and is_unpatched(type(instance), name)
 
 
 # Tensors and containers
@@ -217,7 +223,7 @@ def fetching_of(iterator: object) -> Fetching | None:
     fetcher: Any = _find(iterator, "_dataset_fetcher") if is_workerless_iterator(iterator) else None
     is_stock = type(fetcher) is _find(torch.utils.data, "_utils.fetch._MapDatasetFetcher")
     is_known = is_stock and _has(fetcher, "fetch", "dataset", "collate_fn")
-    if is_known and _find(fetcher, "auto_collation"):
+    if is_known and _has_stock_method(fetcher, "fetch") and _find(fetcher, "auto_collation"):
         return Fetching(fetcher, fetcher.dataset, fetcher.collate_fn)
     return None
 
@@ -242,7 +248,8 @@ def index_reader(iterator: object) -> Callable[[], Any] | None:
     Its `next()` fetches those, counts the batch, and names the time for the profiler.
     """
     cls = _find(torch.utils.data.dataloader, "_SingleProcessDataLoaderIter")
-    if type(iterator) is cls and is_unpatched(cls, "__next__") and is_unpatched(cls, "_next_data"):
+    is_stock = type(iterator) is cls and is_unpatched(cls, "__next__")
+    if is_stock and _has_stock_method(iterator, "_next_data"):
         return _find(iterator, "_next_index")  # type: ignore[no-any-return]
     return None
 

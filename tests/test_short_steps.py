@@ -64,6 +64,16 @@ def test_a_patched_iterator_class_is_not_passed_by(device, pulls, monkeypatch):
     assert list(Prefetcher(table(), device)) == ["patched"] * 40
 
 
+@pytest.mark.parametrize("owner", [type, lambda iterator: iterator], ids=["class", "instance"])
+def test_an_iterators_patched_fetching_is_not_passed_by(device, pulls, monkeypatch, owner):
+    loader = table()
+    iterator = iter(loader)
+    theirs = iterator._next_data
+    monkeypatch.setattr(owner(iterator), "_next_data", lambda *_: theirs() and "patched")
+    loader._get_iterator = lambda: iterator
+    assert list(Prefetcher(loader, device)) == ["patched"] * 40
+
+
 class Unmovable:
     def __init__(self):
         self.calls = []

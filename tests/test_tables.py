@@ -178,3 +178,28 @@ def test_a_patched_dataset_class_is_collated_as_ever(device, fetches, monkeypatc
     disguised = functools.wraps(TensorDataset.__getitem__)(lambda self, index: (-ROWS[index],))
     monkeypatch.setattr(TensorDataset, "__getitem__", disguised)
     assert not compare(device, TensorDataset(ROWS), fetches, batch_size=2)
+
+
+def test_a_patched_fetcher_class_is_not_passed_by(device, fetches, monkeypatch):
+    cls = type(iter(DataLoader(ROWS))._dataset_fetcher)
+    theirs = cls.fetch
+    monkeypatch.setattr(cls, "fetch", lambda self, indices: [-theirs(self, indices)[0]])
+    assert not compare(device, TensorDataset(ROWS), fetches, batch_size=2)
+
+
+class Proxy:
+    """Like wrapt's wrappers, it has every attribute of the method that it stands for."""
+
+    def __init__(self, method):
+        self.method = method
+
+    def __getattr__(self, name):
+        return getattr(self.method, name)
+
+    def __get__(self, instance, cls):
+        return self if instance is None else lambda index: (-self.method(instance, index)[0],)
+
+
+def test_a_method_behind_a_proxy_is_not_passed_by(device, fetches, monkeypatch):
+    monkeypatch.setattr(TensorDataset, "__getitem__", Proxy(TensorDataset.__getitem__))
+    assert not compare(device, TensorDataset(ROWS), fetches, batch_size=2)
