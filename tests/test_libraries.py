@@ -1,11 +1,15 @@
 """Containers of other libraries, with the real ones."""
 
+import copyreg
+import pickle
+
 import numpy as np
 import pytest
 import torch
 from support import assert_same, library, run_script, send, send_counting
 
 from mtc_loader import Prefetcher
+from mtc_loader._workers.pickling import dumps
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -73,6 +77,23 @@ def test_graph_batches_from_a_worker_define_no_class_each(device, monkeypatch):
         assert (type(ours), vars(ours).keys()) == (type(plain), vars(plain).keys())
         assert_same(ours[1].to_dict(), plain[1].to_dict())
     assert len(calls) <= 1
+
+
+@pytest.mark.parametrize("way", ["__reduce__", "__reduce_ex__", "inherited", "registered"])
+def test_a_graph_batch_that_is_pickled_in_another_way_still_is(monkeypatch, way):
+    data = library("torch_geometric.data")
+    batch = data.Batch.from_data_list([data.Data(torch.rand(2, 1))])
+
+    def reduce(*_):
+        return str, ("theirs",)
+
+    if way == "registered":
+        monkeypatch.setitem(copyreg.dispatch_table, type(batch), reduce)
+    elif way == "inherited":
+        monkeypatch.setattr(data.Batch, "__reduce__", reduce)
+    else:
+        monkeypatch.setattr(type(batch), way, reduce)
+    assert pickle.loads(dumps([batch])) == ["theirs"]
 
 
 @pytest.mark.parametrize("locked", [True, False])

@@ -39,7 +39,7 @@ class _Pickler(ForkingPickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is torch.Tensor:
             return self._reduce_tensor(obj) if _goes_by_value(obj) else NotImplemented
-        if _is_stock_graph_batch(type(obj)):
+        if _is_stock_graph_batch(type(obj)) and type(obj) not in self.dispatch_table:
             maker, bases, state = obj.__reduce__()
             return _new_graph_batch, (type(maker), *bases), state
         return NotImplemented
@@ -70,13 +70,15 @@ def _rebuild(dtype: torch.dtype, *place: Any) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device="cpu").set_(*place)
 
 
-def _is_stock_graph_batch(cls: type) -> bool:
+def _is_stock_graph_batch(cls: Any) -> bool:
     """Whether it is the class of PyG's batches of `Data`, or of `HeteroData`."""
     if len(cls.__bases__) != 2:
         return False
     batch, *graphs = (loaded("torch_geometric.data", name) for name in _GRAPH_CLASSES)
-    is_batch = cls.__bases__ in [(batch, graph) for graph in graphs]
-    return is_batch and cls.__reduce__ is batch.__reduce__ and is_unpatched(batch, "__reduce__")
+    if cls.__bases__ not in [(batch, graph) for graph in graphs]:
+        return False
+    inherits = cls.__reduce__ is batch.__reduce__ and cls.__reduce_ex__ is object.__reduce_ex__
+    return inherits and is_unpatched(batch, "__reduce__")
 
 
 def _new_graph_batch(*recipe: type) -> Any:
