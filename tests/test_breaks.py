@@ -7,6 +7,7 @@ import os
 import queue
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -102,6 +103,31 @@ def test_a_possible_loss_gets_one_warning(background, source):
     with pytest.warns(UserWarning, match="continues=True") as caught:
         _ = take(prefetcher, 1), take(prefetcher, 1)
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_batch_whose_copy_was_interrupted_counts_as_dropped():
+    class Interrupting:
+        def to(self, *_, **__):
+            raise KeyboardInterrupt
+
+    class Leaves:
+        def __iter__(self):
+            yield Interrupting()
+
+    with Prefetcher(Leaves(), "cpu", background=False) as prefetcher:
+        with pytest.raises(KeyboardInterrupt):
+            next(iter(prefetcher))
+        with pytest.warns(UserWarning, match="were dropped"):
+            iter(prefetcher)
+
+
+def test_closing_frees_the_sources_of_copies_that_were_under_way():
+    sources = weakref.WeakValueDictionary()
+    large = (sources.setdefault(index, torch.empty(2**23)) for index in range(9))
+    with Prefetcher(large, "cpu", background=False) as prefetcher:
+        batches = iter(prefetcher)
+        next(batches)
+    assert not sources
 
 
 def test_a_second_prefetcher_warns_of_what_the_first_one_kept():

@@ -79,6 +79,16 @@ def test_graph_batches_from_a_worker_define_no_class_each(device, monkeypatch):
     assert len(calls) <= 1
 
 
+@pytest.mark.parametrize("kind", ["Data", "HeteroData", "TemporalData"])
+def test_only_stock_graph_batches_are_unpickled_without_their_constructor(kind):
+    data = library("torch_geometric.data")
+    batch = data.Batch(_base_cls=getattr(data, kind))
+    pickled = dumps([batch])
+    assert (b"_new_graph_batch" in pickled) == (kind != "TemporalData")
+    (ours,) = pickle.loads(pickled)
+    assert (type(ours), list(vars(ours))) == (type(batch), list(vars(batch)))
+
+
 @pytest.mark.parametrize("way", ["__reduce__", "__reduce_ex__", "inherited", "registered"])
 def test_a_graph_batch_that_is_pickled_in_another_way_still_is(monkeypatch, way):
     data = library("torch_geometric.data")

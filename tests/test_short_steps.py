@@ -1,6 +1,8 @@
 """Beside a short step, most pulls run none of the reader's Python, or are left to the consumer."""
 
 import itertools
+import threading
+import weakref
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from support import MIB, assert_same, by_to
 from torch.utils.data import DataLoader, TensorDataset
 
 from mtc_loader import Prefetcher
+from mtc_loader._extension import _C
 from mtc_loader._prefetch.feed import Feed
 
 
@@ -126,3 +129,48 @@ def test_the_consumer_copies_for_itself_where_its_step_is_short(device, monkeypa
     for index in range(len(seen))[-15:]:
         assert_same(seen[index], by_to(many_tensors(index), device))
     assert [batch["index"] for batch in seen] == list(range(len(seen)))
+
+
+def test_the_reader_copies_until_they_take_turns(device, monkeypatch):
+    late, post = [], Feed.post
+    monkeypatch.setattr(
+        Feed, "post", lambda feed, entry: late.append(entry.copy is None) or post(feed, entry)
+    )
+    list(Prefetcher(DataLoader(range(4), 1, num_workers=1), device))
+    assert late == [False] * 4
+
+
+class Witness:
+    def to(self, *_, **__):
+        return threading.get_ident()
+
+
+def test_a_leafs_own_code_stays_on_the_readers_thread_while_they_take_turns(device, monkeypatch):
+    monkeypatch.setattr(_C.Mailbox, "takes_turns", True)
+    loader = DataLoader(range(4), num_workers=1, collate_fn=lambda _: [torch.ones(1), Witness()])
+    on_ours = [thread != threading.get_ident() for _, thread in Prefetcher(loader, device)]
+    assert on_ours == [True] * 4
+
+
+def test_beside_a_gpu_each_copy_for_the_cpu_asks_whether_it_is_in_use(monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("mtc_loader._prefetch.feed.cuda_is_usable", lambda _: bool(asked.append(1)))
+    assert len(list(Prefetcher(small_batches(), "cpu"))) == len(asked) == 40
+
+
+def test_a_table_that_was_given_a_state_has_it_kept_for_each_batch(device):
+    drawn = []
+    sampler = (drawn.append(row) or row for row in range(40))
+    loader = DataLoader(TensorDataset(torch.arange(40)), sampler=sampler)
+    loader.state_dict = lambda: {"rows": len(drawn)}
+    prefetcher = Prefetcher(loader, device)
+    assert [prefetcher.state_dict()["rows"] for _ in prefetcher] == list(range(1, 41))
+
+
+def test_closing_frees_the_iterator_that_was_pulled_in_cpp(device):
+    with Prefetcher(table(), device) as prefetcher:
+        batches = iter(prefetcher)
+        list(itertools.islice(batches, 10))
+        iterator = weakref.ref(batches.read_ahead.feed.iterator)
+    assert iterator() is None

@@ -12,6 +12,7 @@ from support import MIB, assert_same, by_to, library
 from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset, default_collate
 
 from mtc_loader import Prefetcher
+from mtc_loader._prefetch.tables import _runs_of
 
 
 @pytest.fixture
@@ -81,6 +82,7 @@ UNUSUAL = {
     "conjugate": (TensorDataset(ROWS.cfloat().conj()), {"batch_size": 2}),
     "gradient": (TensorDataset(ROWS.clone().requires_grad_()), {"batch_size": 2}),
     "negative": (TensorDataset(ROWS), {"batch_sampler": [[-1, 0]]}),
+    "tuples": (TensorDataset(ROWS), {"batch_sampler": [(1, 0)]}),
     "bools": (TensorDataset(ROWS), {"batch_sampler": [[True, True]]}),
 }
 
@@ -203,3 +205,34 @@ class Proxy:
 def test_a_method_behind_a_proxy_is_not_passed_by(device, fetches, monkeypatch):
     monkeypatch.setattr(TensorDataset, "__getitem__", Proxy(TensorDataset.__getitem__))
     assert not compare(device, TensorDataset(ROWS), fetches, batch_size=2)
+
+
+def test_whoever_else_reads_the_loaders_iterator_gets_tensors(device):
+    loader = DataLoader(TensorDataset(ROWS), 2)
+    iterator = iter(loader)
+    loader._get_iterator = lambda: iterator
+    with Prefetcher(loader, device) as prefetcher:
+        _held = iter(prefetcher)
+        assert_same(next(iterator), [ROWS[:2]])
+
+
+def test_a_subclass_of_the_random_sampler_is_read_as_any_sampler(device, fetches):
+    class Sorted(RandomSampler):
+        def __iter__(self):
+            return iter(sorted(super().__iter__()))
+
+    assert compare(device, TensorDataset(ROWS), fetches, batch_size=2, sampler=Sorted(ROWS))
+
+
+def test_a_random_sampler_that_yields_row_by_row_loses_none(monkeypatch):
+    monkeypatch.setattr(RandomSampler, "__iter__", lambda _: (row for row in (2, 0, 1)))
+    assert [row for run in _runs_of(RandomSampler(range(3))) for row in run] == [2, 0, 1]
+
+
+@pytest.mark.parametrize("is_private", [True, False])
+def test_a_random_sampler_is_resumed_only_for_a_draw_that_shows(monkeypatch, is_private):
+    shuffles, randperm = [], torch.randperm
+    monkeypatch.setattr(torch, "randperm", lambda *a, **k: shuffles.append(1) or randperm(*a, **k))
+    sampler = RandomSampler(range(50), generator=None if is_private else torch.Generator())
+    assert [len(list(run)) for run in _runs_of(sampler)] == [1, 49]
+    assert len(shuffles) == (1 if is_private else 2)
