@@ -228,7 +228,7 @@ bool Mailbox::may_pull() const {
          (entries_.size() < room && static_cast<double>(posted()) < limit_ && !after_error_);
 }
 
-// Returns once the consumer asks for more. If it is long in coming, the turns are over.
+// Returns once the consumer asks for more, or is long in coming.
 void Mailbox::yield_turn() {
   const Clock::duration span = turn_length_ * static_cast<int64_t>(entries_.size());
   bool asked = false;
@@ -237,9 +237,7 @@ void Mailbox::yield_turn() {
     for_consumer_.ring();
     asked = for_reader_.spin_for(span);
   });
-  if (!asked) {
-    turns_.end();
-  }
+  turns_.note_wait(asked);
 }
 
 bool Mailbox::await_turn() {

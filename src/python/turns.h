@@ -22,24 +22,35 @@ class Turns {
     taken_ = false;
   }
 
+  // After each wait for the consumer. One that is late once may only have been descheduled.
+  void note_wait(bool in_time) {
+    late_waits_ = in_time ? 0 : late_waits_ + 1;
+    if (late_waits_ >= kStrikes) {
+      end();
+    }
+  }
+
   // After each pull from workers, with the time that it spent in Python.
   void weigh(Clock::duration step, Clock::duration pull) {
-    constexpr int kLongStepsToEnd = 3;
     if (!taken_) {
       // A step that shared the GIL seems longer than it is, so only a try can tell.
       until_try_ = std::max(until_try_ - 1, 0);
       taken_ = until_try_ == 0 && step < 2 * pull;
       long_steps_ = 0;
+      late_waits_ = 0;
       return;
     }
     long_steps_ = step < pull ? 0 : long_steps_ + 1;
-    if (long_steps_ == kLongStepsToEnd) {
+    if (long_steps_ == kStrikes) {
       end();
     }
   }
 
  private:
+  static constexpr int kStrikes = 3;
+
   bool taken_ = false;
+  int late_waits_ = 0;
   int long_steps_ = 0;
   // The first pulls are slow, and say nothing of the later ones.
   int until_try_ = 8;
