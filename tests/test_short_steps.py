@@ -1,5 +1,6 @@
 """Beside a short step, most pulls run none of the reader's Python, or are left to the consumer."""
 
+import collections
 import itertools
 import threading
 import weakref
@@ -150,6 +151,23 @@ def test_a_leafs_own_code_stays_on_the_readers_thread_while_they_take_turns(devi
     loader = DataLoader(range(4), num_workers=1, collate_fn=lambda _: [torch.ones(1), Witness()])
     on_ours = [thread != threading.get_ident() for _, thread in Prefetcher(loader, device)]
     assert on_ours == [True] * 4
+
+
+Point = collections.namedtuple("Point", "x")
+
+
+@pytest.mark.parametrize(
+    ("beside", "is_late"), [(Point(1), True), (Point, False), ({int: 1}, False)]
+)
+def test_only_a_copy_that_runs_no_python_is_left_to_the_consumer(monkeypatch, beside, is_late):
+    late, post = [], Feed.post
+    monkeypatch.setattr(_C.Mailbox, "takes_turns", True)
+    monkeypatch.setattr(
+        Feed, "post", lambda feed, entry: late.append(entry.copy is None) or post(feed, entry)
+    )
+    loader = DataLoader(range(2), num_workers=1, collate_fn=lambda _: [torch.ones(1), beside])
+    assert [other for _, other in Prefetcher(loader, "cpu")] == [beside] * 2
+    assert late == [is_late] * 2
 
 
 def test_beside_a_gpu_each_copy_for_the_cpu_asks_whether_it_is_in_use(monkeypatch):

@@ -37,6 +37,22 @@ std::vector<OutlineNode> outline_of(const Tree& tree, py::list& objects) {
   return outline;
 }
 
+// Whether walking or rebuilding the slot's batch may.
+bool runs_python(Slot& slot, const py::list& objects) {
+  const auto is_scalar = [](py::handle object) { return is_builtin_scalar(object.ptr()); };
+  if (std::all_of(objects.begin(), objects.end(), is_scalar)) {
+    return false;
+  }
+  const Mapping& memory = slot.memory();
+  const BlockReader block({memory.data(), static_cast<size_t>(memory.bytes())}, objects.size());
+  return std::ranges::any_of(block.outline(), [&](const OutlineNode& node) {
+    const auto kind = static_cast<NodeKind>(node.kind);
+    const bool is_record = kind == NodeKind::kNamedTuple || kind == NodeKind::kDataclass;
+    return (node.key != kNoObject && !is_scalar(objects[node.key])) ||
+           (has_object(kind) && !is_record && !is_scalar(objects[node.object]));
+  });
+}
+
 }  // namespace
 
 PackedBatch pack_batch(const std::shared_ptr<SlotFile>& file, py::handle batch, const Spec& spec,
@@ -93,10 +109,8 @@ Walk walk_slot(std::shared_ptr<Slot> slot, const py::list& objects, const Spec& 
 
 std::function<CopyPtr()> late_copy_of(std::shared_ptr<Slot> slot, const py::list& objects,
                                       const Spec& spec) {
-  for (const py::handle object : objects) {
-    if (!is_builtin_scalar(object.ptr()) && PyType_CheckExact(object.ptr()) == 0) {
-      return nullptr;
-    }
+  if (runs_python(*slot, objects)) {
+    return nullptr;
   }
   return [slot = std::move(slot), objects, spec, circumstances = Circumstances{.settled = true}] {
     return CopyPtr(new Copy(walk_slot(slot, objects, spec, true), spec, circumstances));

@@ -30,7 +30,7 @@ Walk walk_slot(std::shared_ptr<Slot> slot, const py::list& objects, const Spec& 
                bool move_objects);
 
 // Starts the slot's copy later, on any thread, with the result that it would have here and now.
-// Null unless the objects are of the kinds that run no code.
+// Null where that could run Python code, in which a signal handler's error would pass for its own.
 std::function<CopyPtr()> late_copy_of(std::shared_ptr<Slot> slot, const py::list& objects,
                                       const Spec& spec);
 
