@@ -50,6 +50,7 @@ include(cmake/tbb.cmake)
 
 # Everything that needs neither Python nor CUDA.
 add_library(mtc_core OBJECT
+  src/plan/cast.cpp
   src/plan/gather.cpp
   src/plan/layout.cpp
   src/plan/leaf.cpp
@@ -57,6 +58,7 @@ add_library(mtc_core OBJECT
   src/plan/stream_copy.cpp
   src/plan/strides.cpp
   src/device/cpu_device.cpp
+  src/device/placement.cpp
   src/device/staging_pool.cpp
   src/device/trace.cpp
   src/sources/block.cpp
@@ -70,6 +72,7 @@ add_library(mtc_core OBJECT
   src/engine/gate.cpp
   src/engine/mover.cpp
   src/engine/output_memory.cpp
+  src/engine/placer.cpp
   src/engine/producers.cpp
   src/engine/results.cpp
   src/engine/scatter.cpp
@@ -88,20 +91,25 @@ if(MTC_EXTENSION)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   Python_add_library(_C MODULE WITH_SOABI
     src/python/array_views.cpp
+    src/python/casts.cpp
     src/python/contiguity.cpp
     src/python/copy.cpp
     src/python/entry.cpp
     src/python/errors.cpp
     src/python/file_arrays.cpp
+    src/python/finisher.cpp
     src/python/hand_off.cpp
     src/python/mailbox.cpp
     src/python/module.cpp
+    src/python/out.cpp
     src/python/pacer.cpp
+    src/python/pairing.cpp
     src/python/prefetch_bindings.cpp
     src/python/record.cpp
     src/python/rest.cpp
     src/python/rows.cpp
     src/python/runtime.cpp
+    src/python/shaper.cpp
     src/python/state_copy.cpp
     src/python/tap.cpp
     src/python/tensor_object.cpp
@@ -109,6 +117,9 @@ if(MTC_EXTENSION)
     src/python/totals.cpp
     src/python/treatments.cpp
     src/python/tree.cpp
+    src/python/walk_block.cpp
+    src/python/walk_leaves.cpp
+    src/python/walk_pad.cpp
     src/python/walker.cpp)
   # The walk calls across files for every leaf.
   set_target_properties(mtc_core _C PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${MTC_LTO})

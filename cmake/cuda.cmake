@@ -1,5 +1,5 @@
 # Adds the CUDA back end to the extension. nvcc is called directly because CMake's own detection
-# fails on a toolkit made of NVIDIA's wheels. The kernel includes no torch header.
+# fails on a toolkit made of NVIDIA's wheels. The kernels include no torch header.
 
 mtc_find_torch_library(c10_cuda)
 mtc_find_torch_library(torch_cuda)
@@ -10,18 +10,20 @@ find_library(cudart NAMES cudart libcudart.so.13 libcudart.so.12
   PATHS ${MTC_CUDA_ROOT} ${cuda_targets} PATH_SUFFIXES lib64 lib lib/${CMAKE_LIBRARY_ARCHITECTURE}
   NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
-set(kernel ${PROJECT_SOURCE_DIR}/src/device/cuda/copy_ranges.cu)
-add_custom_command(
-  OUTPUT copy_ranges.o
-  COMMAND ${MTC_CUDA_ROOT}/bin/nvcc -std=c++17 -O3 -arch=all-major -ccbin ${CMAKE_CXX_COMPILER}
-    -allow-unsupported-compiler -Xcompiler=-fPIC,-fvisibility=hidden -I${PROJECT_SOURCE_DIR}/src
-    -MD -MF copy_ranges.d -c ${kernel} -o copy_ranges.o
-  DEPENDS ${kernel}
-  DEPFILE copy_ranges.d
-  VERBATIM)
+foreach(name copy_ranges place)
+  set(kernel ${PROJECT_SOURCE_DIR}/src/device/cuda/${name}.cu)
+  add_custom_command(
+    OUTPUT ${name}.o
+    COMMAND ${MTC_CUDA_ROOT}/bin/nvcc -std=c++17 -O3 -arch=all-major -ccbin ${CMAKE_CXX_COMPILER}
+      -allow-unsupported-compiler -Xcompiler=-fPIC,-fvisibility=hidden -I${PROJECT_SOURCE_DIR}/src
+      -MD -MF ${name}.d -c ${kernel} -o ${name}.o
+    DEPENDS ${kernel}
+    DEPFILE ${name}.d
+    VERBATIM)
+  target_sources(_C PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
+endforeach()
 
-target_sources(_C PRIVATE
-  src/device/cuda/cuda_device.cpp src/device/cuda/pool_watch.cpp ${CMAKE_CURRENT_BINARY_DIR}/copy_ranges.o)
+target_sources(_C PRIVATE src/device/cuda/cuda_device.cpp src/device/cuda/pool_watch.cpp)
 target_include_directories(_C SYSTEM PRIVATE ${cuda_include})
 target_link_libraries(_C PRIVATE ${c10_cuda_LIBRARY} ${torch_cuda_LIBRARY} ${cudart})
 

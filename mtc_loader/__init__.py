@@ -5,6 +5,7 @@ from ._checkpoint import load
 from ._containers import register_container
 from ._contiguity import contiguity_report, enforce_contiguity
 from ._copy import AsyncCopyHandle, start_copy
+from ._padding import Pad, Padded
 from ._prefetch import Prefetcher, PrefetchStats
 from ._workers import packed_collate
 
@@ -12,6 +13,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AsyncCopyHandle",
+    "Pad",
+    "Padded",
     "PrefetchStats",
     "Prefetcher",
     "contiguity_report",
@@ -23,7 +26,7 @@ __all__ = [
 ]
 
 # Pickles name these, and must outlive any private module.
-for _public in (PrefetchStats, Prefetcher, packed_collate):
+for _public in (Pad, Padded, PrefetchStats, Prefetcher, packed_collate):
     _public.__module__ = __name__
 
 _hooks.install()

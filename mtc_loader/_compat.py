@@ -65,7 +65,7 @@ def _has_stock_method(instance: object, name: str) -> bool:
 def pytree() -> Any:
     """PyTorch's registry of containers, or None."""
     module = _find(torch.utils, "_pytree")
-    names = ("SUPPORTED_NODES", "GetAttrKey", "MappingKey", "tree_map_only")
+    names = ("SUPPORTED_NODES", "GetAttrKey", "MappingKey", "tree_map_only", "register_pytree_node")
     return module if _has(module, *names) else None
 
 
@@ -95,6 +95,14 @@ def keep_gpu_busy(cycles: int) -> None:
         sleep(cycles)
     else:
         torch.ones(2, cycles // 256 + 1, device="cuda").cumsum(1)
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> list[torch.Tensor]:
+    """PyTorch's quickest way to write many tensors. Returns the targets."""
+    if copy_all := _find(torch, "_foreach_copy_"):
+        copy_all(targets, sources, non_blocking=True)
+        return targets
+    return [x.copy_(y, non_blocking=True) for x, y in zip(targets, sources, strict=True)]
 
 
 def archive_loader() -> Callable[[IO[bytes], torch.device, bool, Any], Any] | None:

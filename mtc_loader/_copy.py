@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from ._devices import DeviceLike, cuda_is_usable, resolve_device
 from ._extension import _C
-from ._options import Options, check, key_set, takes
+from ._options import Options, Settings, casts, check, key_set, takes
 
 
 class AsyncCopyHandle:
@@ -39,12 +39,20 @@ def _spec(device: torch.device, /, **options: Any) -> _C.Spec:
     return _C.Spec(device, False, check(Options, options, "start_copy"))
 
 
+def write_out(batch: Any, device: torch.device, settings: Settings) -> Any:
+    """Applies the `out` option to a batch that is on the device, for a loop that looks ahead."""
+    if settings["out"] is None:
+        return batch
+    return _C.write_out(batch, settings["out"], device, settings["exclude"])
+
+
 @takes(Options)
 def start_copy(
     data: Any,
     device: DeviceLike = None,
     *,
     use_background_thread: bool = True,
+    out: Any = None,
     **options: Unpack[Options],
 ) -> AsyncCopyHandle:
     """Starts moving every tensor in `data` to `device`. Each comes out as `.to(device)` gives it.
@@ -58,12 +66,18 @@ def start_copy(
         device: The target. None is the current CUDA device, or the CPU where there is none.
         use_background_thread: Leave long work to other threads. If false, every copy has been
             queued when this returns.
+        out: Tensors on the device, in the structure of `data`. The leaves are written into them,
+            as by `copy_` at this point of the current stream, and they are the result's leaves.
     """
     target = resolve_device(device)
     if "exclude" in options:
         options["exclude"] = key_set("exclude", options["exclude"])  # The cache hashes it.
+    if "dtype" in options:
+        options["dtype"] = casts("dtype", options["dtype"])  # type: ignore[typeddict-item]
     spec = _spec(target, **options)  # type: ignore[arg-type]
     copy = _C.copy_batch(data, spec, bool(use_background_thread), False, cuda_is_usable(target))
-    if not use_background_thread:
+    if out is not None:
+        copy.write_to(out)
+    elif not use_background_thread:
         copy.send()
     return AsyncCopyHandle(copy)

@@ -4,14 +4,16 @@ import copy
 import functools
 import inspect
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from . import _compat
+from . import _compat, _padding
 from ._containers import classify_for_walk
 from ._extension import _C
+from ._overlap import find_overlap
 from ._paths import Field, format_path
 
 _KEPT_ERROR_TYPES = (torch.OutOfMemoryError, MemoryError, TypeError, ValueError)
@@ -66,6 +68,11 @@ def _has_pinned_copy(tensor: torch.Tensor) -> bool:
     return is_dense and tensor.is_cpu and not tensor.requires_grad and not tensor.is_pinned()
 
 
+def late_cast(dtype: torch.dtype) -> Callable[[list[Any], Any], Any]:
+    """Rebuilds a node whose one child is a tensor, for a cast that the engine leaves to PyTorch."""
+    return lambda children, _device: children[0].to(dtype)
+
+
 def pin(leaf: Any, moves: bool) -> Any:
     """Pins what came beside a worker's block, as its loader would have. `move` pins a tensor."""
     pin_memory = _compat.loaders_pinning()
@@ -74,10 +81,11 @@ def pin(leaf: Any, moves: bool) -> Any:
     return pin_memory(leaf)
 
 
-def use_on_current_stream(leaf: Any, tracked: bool, levels: int = 8) -> None:
+def use_on_current_stream(leaf: Any, tracked: bool, opens: bool = False, levels: int = 8) -> None:
     """Protects the GPU memory of a leaf that moved itself on another stream than the current one.
 
-    Unless the allocator has `tracked` the use, freeing that memory waits for this stream.
+    Unless the allocator has `tracked` the use, freeing that memory waits for this stream. With
+    `opens`, the leaf's attributes count even if it has no `.to()`.
     """
     if levels == 0:
         return
@@ -103,10 +111,10 @@ def use_on_current_stream(leaf: Any, tracked: bool, levels: int = 8) -> None:
         parts += leaf.values()
     elif isinstance(leaf, (list, tuple)):
         parts += leaf
-    elif not hasattr(type(leaf), "to"):
+    elif not opens and not hasattr(type(leaf), "to"):
         return
     for part in parts:
-        use_on_current_stream(part, tracked, levels - 1)
+        use_on_current_stream(part, tracked, False, levels - 1)
 
 
 def blame(path: list[Any], cause: BaseException) -> BaseException:
@@ -120,4 +128,18 @@ def blame(path: list[Any], cause: BaseException) -> BaseException:
 
 
 def install() -> None:
-    _C.set_hooks(classify_for_walk, move, use_on_current_stream, blame, Field, pin)
+    _padding.register_padded()
+    _C.set_hooks(
+        classify=classify_for_walk,
+        move=move,
+        use_on_current_stream=use_on_current_stream,
+        blame=blame,
+        field=Field,
+        pin=pin,
+        late_cast=late_cast,
+        padded_class=_padding.Padded,
+        new_pad=_padding.new_pad,
+        plan_padding=_padding.plan_padding,
+        pad_plainly=_padding.pad_plainly,
+        find_overlap=find_overlap,
+    )

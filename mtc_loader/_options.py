@@ -11,6 +11,7 @@ import textwrap
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar, get_args
 
+import numpy as np
 import torch
 
 from ._extension import _C
@@ -60,6 +61,31 @@ def _choice(name: str, value: Any) -> bool | None:
     return None if value is None else bool(value)
 
 
+def casts(name: str, value: Any) -> torch.dtype | frozenset[tuple[Hashable, torch.dtype]] | None:
+    """A mapping becomes a set of its items, which can be hashed, and checked again."""
+    if value is None or isinstance(value, torch.dtype):
+        return value
+    if not isinstance(value, (Mapping, frozenset)):
+        raise TypeError(f"{name} must be a torch.dtype or a mapping to them, got {value!r}")
+    rules = dict(value)
+    for key, dtype in rules.items():
+        if isinstance(key, np.dtype) or (isinstance(key, type) and issubclass(key, np.generic)):
+            raise TypeError(f"{name} knows an array by its torch.dtype, and not by {key!r}")
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"{name}[{key!r}] must be a torch.dtype, got {dtype!r}")
+    return frozenset(rules.items())
+
+
+def _function(name: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be callable, got {value!r}")
+    return value
+
+
+def _anything(_name: str, value: Any) -> Any:
+    return value
+
+
 class Option(NamedTuple):
     default: Any
     check: Callable[[str, Any], Any]
@@ -98,6 +124,15 @@ class Options(TypedDict, total=False):
         Option((), key_set, "Dict keys and field names, at any depth, whose values stay as is."),
     ]
     convert_numpy: Annotated[bool, Option(True, _flag, "Turn numeric NumPy arrays into tensors.")]
+    dtype: Annotated[
+        torch.dtype | Mapping[Any, torch.dtype] | None,
+        Option(
+            None,
+            casts,
+            "One dtype for the floating-point leaves, or a mapping. Its keys are dtypes of "
+            "leaves, or dict keys and field names at any depth, of which the nearest wins.",
+        ),
+    ]
 
 
 class PrefetchOptions(Options, total=False):
@@ -135,6 +170,24 @@ class PrefetchOptions(Options, total=False):
             "dropped. None keeps them for a plain iterator, and warns of a possible loss.",
         ),
     ]
+    transform: Annotated[
+        Callable[[Any], Any] | None,
+        Option(
+            None,
+            _function,
+            "Is called in `next()` with each batch on the device, on a stream of ours. What it "
+            "returns is delivered.",
+        ),
+    ]
+    out: Annotated[
+        Any,
+        Option(
+            None,
+            _anything,
+            "Tensors on the device, in the structure of a batch. `next()` writes each batch into "
+            "them, and delivers them in place of its own.",
+        ),
+    ]
 
 
 @functools.cache
@@ -153,6 +206,10 @@ def check(kind: type, given: Mapping[str, Any], caller: str = "mtc_loader") -> S
         name: option.check(name, given.get(name, option.default))
         for name, (_, option) in declared.items()
     }
+
+
+def only(kind: type, settings: Settings) -> Settings:
+    return {name: settings[name] for name in _declared(kind)}
 
 
 def takes(kind: type, **defaults: Any) -> Callable[[FunctionT], FunctionT]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import Unpack
 
 from . import _compat
-from ._integrations.lightning_run import Run
+from ._integrations.lightning_run import Run, changes_batches
 from ._options import PrefetchOptions, check, takes
 
 __all__ = ["PrefetchCallback"]
@@ -65,6 +65,10 @@ class PrefetchCallback(Callback):
         if stage == "fit":
             self._states = {}
         if obstacle := Run.obstacle(trainer):
+            if changes_batches(self._settings):
+                raise RuntimeError(
+                    f"PrefetchCallback cannot apply dtype, transform or out, because {obstacle}."
+                )
             if not self._warned and trainer.is_global_zero:
                 warnings.warn(f"PrefetchCallback stands aside, because {obstacle}.", stacklevel=2)
             self._warned = True

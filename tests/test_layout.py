@@ -18,6 +18,8 @@ ORDER = [
     "_paths",
     "_devices",
     "_options",
+    "_padding",
+    "_overlap",
     "_containers",
     "_hooks",
     "_copy",

@@ -11,7 +11,7 @@ import torch
 from recorder import QUIET, recorder_class, shuffled
 from support import assert_same, readers, run_script
 
-from mtc_loader import Prefetcher, load
+from mtc_loader import Pad, Prefetcher, load
 
 pl = pytest.importorskip("lightning.pytorch")
 PrefetchCallback = importlib.import_module("mtc_loader.lightning").PrefetchCallback
@@ -263,3 +263,36 @@ def test_a_checkpoint_after_an_error_is_not_ahead(device, tmp_path):
 def test_a_bad_option_fails_at_the_call(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         PrefetchCallback(**arguments)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("sized", [False, True])
+def test_batches_are_shaped_once_and_out_holds_the_one_in_use(device, hooked, sized):
+    out = torch.zeros(2, 2, device=device)
+
+    class Model(Recorder):
+        def note(self, batch):
+            assert batch is out
+            return super().note(batch)
+
+    class Hooked(Model):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            assert (batch.values.dtype, batch.values.is_cpu) == (torch.float64, True)
+            return batch
+
+    batches = [Pad([torch.ones(1).double() * k, torch.ones(2).double()]) for k in range(5)]
+    rules = {torch.float64: torch.float32, torch.float32: torch.int8}
+    callback = PrefetchCallback(dtype=rules, transform=lambda x: x.values / 2, out=out)
+    model = Hooked() if hooked else Model()
+    loader = torch.utils.data.DataLoader(batches, None) if sized else (batch for batch in batches)
+    trainer_for(device, [callback], max_epochs=1).fit(model, loader)
+    assert [leaves for _, leaves, _ in model.seen] == [[[[k / 2, 0], [0.5, 0.5]]] for k in range(5)]
+
+
+def test_where_it_would_stand_aside_a_transform_is_an_error(device):
+    class Model(Recorder):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch.to(device)
+
+    with pytest.raises(RuntimeError, match=r"cannot apply .* transfer_batch_to_device"):
+        trainer_for(device, [PrefetchCallback(transform=abs)]).fit(Model(), shuffled())

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from .._extension import _C
+from .._padding import Pad
 from . import libraries, records, registered, standard
 from .protocol import Opener
 
@@ -48,6 +49,8 @@ def register_container(
 def classify_for_walk(cls: type, in_worker: bool) -> _C.Treatment | _C.Record | Opener:
     """The same as `classify`, but a record is described for C++."""
     record = records.record_of(cls)
+    if issubclass(cls, Pad):
+        return _C.Treatment.PAD
     # Each of these can come true after the record has been described.
     if (
         record is None

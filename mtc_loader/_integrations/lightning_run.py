@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from .. import _compat
+from .._copy import write_out
 from .._devices import CPU, cuda_is_usable, resolve_device
 from .._extension import _C
 from .._options import Settings
@@ -16,6 +17,12 @@ from .lightning import PACKAGES
 
 _ABSENT = object()
 _UNCOUNTED = "The loader is read on demand: Lightning does not say how many batches it will take."
+_SHAPING = ("dtype", "transform", "out")
+
+
+def changes_batches(settings: Settings) -> bool:
+    """Whether a run without us would give the step other batches."""
+    return any(settings[name] is not None for name in _SHAPING)
 
 
 def _is_overridden(obj: object, base: str, name: str) -> bool:
@@ -56,10 +63,15 @@ class Run:
         early = not _hook_is_overridden(trainer, "on_before_batch_transfer")
         self._prefetch_to = self._device if early else CPU
         # It must also see the data as the loader made it.
-        self._settings = settings if early else settings | {"convert_numpy": False}
+        unchanged = {"convert_numpy": False, **dict.fromkeys(_SHAPING)}
+        # Lightning's fetcher may take a batch while the step still has the last, so `out` waits.
+        self._settings = settings | ({"out": None} if early else unchanged)
+        self._all_settings = settings
         self._late_spec = _C.Spec(self._device, False, settings)
+        self._moving_spec = _C.Spec(self._device, False, settings | {"dtype": None})
         self._batches_are_moved = early
         self._arrived: object = _ABSENT
+        self._arrival_is_moved = False
         self._prefetchers: list[Prefetcher] = []
         # By the prefetcher's id, what it has delivered and no loop has shown yet. Lightning's own
         # fetcher holds one batch back.
@@ -128,6 +140,11 @@ class Run:
             return loader  # A CombinedLoader of the user's comes back on a reload.
         loader = original(loader)
         if isinstance(loader, Prefetcher):
+            if changes_batches(self._all_settings):
+                raise ValueError(
+                    "PrefetchCallback cannot apply dtype, transform or out to a loader that is a "
+                    "Prefetcher already. Pass the Trainer the loader itself."
+                )
             return loader  # Its batches are never claimed, so Lightning moves them.
         self._release_replaced()
         prefetcher = inner_prefetcher(loader, self._prefetch_to, self._settings)
@@ -181,8 +198,8 @@ class Run:
         """Every loop calls this on a batch that it has fetched, just before batch_to_device."""
         is_ours = batch is not None and self._claim(batch)
         batch = original(batch)
-        if is_ours:
-            self._arrived = batch
+        if is_ours or (batch is not None and changes_batches(self._all_settings)):
+            self._arrived, self._arrival_is_moved = batch, is_ours and self._batches_are_moved
         return batch
 
     def _claim(self, batch: Any) -> bool:
@@ -204,7 +221,14 @@ class Run:
         arrived, self._arrived = self._arrived, _ABSENT
         if arrived is _ABSENT or device is not None:
             return original(batch, device, dataloader_idx)
-        if batch is not arrived or not self._batches_are_moved:
-            in_use = cuda_is_usable(self._device)
-            batch = _C.copy_batch(batch, self._late_spec, True, False, in_use).take()
+        if not self._arrival_is_moved:
+            batch = self._move(batch, self._late_spec)
+            if (transform := self._all_settings["transform"]) is not None:
+                batch = transform(batch)
+        elif batch is not arrived:
+            batch = self._move(batch, self._moving_spec)
+        batch = write_out(batch, self._device, self._all_settings)
         return _compat.after_transfer(self._trainer.lightning_module, batch, dataloader_idx)
+
+    def _move(self, batch: Any, spec: _C.Spec) -> Any:
+        return _C.copy_batch(batch, spec, True, False, cuda_is_usable(self._device)).take()

@@ -45,6 +45,10 @@ class Feed:
         self._pins = source.pins
         self._spec = _C.Spec(device, True, source.settings, self._pins)
         self._readings = mailbox.readings
+        #: The mailbox applies them as it delivers.
+        self.last_steps = source.settings["transform"], source.settings["out"]
+        if any(step is not None for step in self.last_steps):
+            mailbox.finish_batches()
 
     def attach(self, iterator: Iterator[Any]) -> None:
         """Reads from this iterator from now on, and finds the routes that are safe for it."""

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from typing_extensions import Unpack
 
+from .._copy import write_out
 from .._devices import DeviceLike, resolve_device
 from .._options import PrefetchOptions, Settings, check, takes
 from .adapters import ADAPTERS, Adapter, iterate_around, register, wrapping_of
@@ -31,6 +32,7 @@ class Prefetcher:
     __source: Any
     __pipeline: Pipeline
     __inner: "Prefetcher | None"
+    __out: Any
 
     @takes(PrefetchOptions)
     def __init__(
@@ -48,7 +50,8 @@ class Prefetcher:
         _set_up(self, source, resolve_device(device), settings)
 
     def __getstate__(self) -> tuple[Any, Settings]:
-        return self.__source, {"device": self.__pipeline.device, **self.__pipeline.settings}
+        options = {"device": self.__pipeline.device, **self.__pipeline.settings, "out": self.__out}
+        return self.__source, options
 
     def __setstate__(self, state: tuple[Any, Settings]) -> None:
         source, options = state[0], dict(state[1])
@@ -58,9 +61,15 @@ class Prefetcher:
     def __iter__(self) -> Iterator[Any]:
         source, pipeline = self.__source, self.__pipeline
         if self.__inner is not None and (wrapping := wrapping_of(source)):
-            return iterate_around(source, wrapping, self.__inner)
+            batches = iterate_around(source, wrapping, self.__inner)
+            return batches if self.__out is None else self.__written(batches)
         trials = [] if pipeline.is_inner else [each.before_iter(source) for each in ADAPTERS]
         return _Deferred(pipeline) if any(trials) else pipeline.begin()
+
+    def __written(self, batches: Iterator[Any]) -> Iterator[Any]:
+        settings = self.__pipeline.settings | {"out": self.__out}
+        for batch in batches:
+            yield write_out(batch, self.__pipeline.device, settings)
 
     def __len__(self) -> int:
         return len(self.__source)
@@ -103,9 +112,11 @@ def _set_up(prefetcher: Prefetcher, source: Any, device: torch.device, settings:
     own = vars(prefetcher)
     # It comes first, so that the pipeline is the last to let go of it. See Source.__del__.
     own["_Prefetcher__source"] = source
+    own["_Prefetcher__out"] = settings["out"]
     if wrapping := wrapping_of(source):
-        # The wrapping loader asks for the state after every batch, and keeps it.
-        tracking = settings | {"track_state": True}
+        # The wrapping loader asks for the state after every batch, and keeps it. It also takes
+        # each batch before it yields the last, so `out` is written after it.
+        tracking = settings | {"track_state": True, "out": None}
         inner = inner_prefetcher(getattr(source, wrapping.inner), device, tracking)
         own.update(_Prefetcher__inner=inner, _Prefetcher__pipeline=pipeline_of(inner))
         return

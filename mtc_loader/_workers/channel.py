@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .._devices import CPU
 from .._extension import _C
-from .._options import Settings
+from .._options import Options, Settings, only
 
 _CHANNELS: "weakref.WeakValueDictionary[str, Channel]" = weakref.WeakValueDictionary()
 
@@ -33,7 +33,7 @@ class Channel:
     """
 
     def __init__(self, options: Settings, inherited: tuple[str, int] | None = None) -> None:
-        self._options = options
+        self._options = only(Options, options)  # They are pickled for workers that are spawned.
         self.token, self._fd = inherited or (secrets.token_hex(8), _C.SlotFile.create())
         weakref.finalize(self, os.close, self._fd).atexit = False
         self.selection = Selection.of(options)

@@ -41,6 +41,9 @@ class CpuDevice final : public Device {
       std::memset(range.into + range.bytes, 0, range.zeros);
     }
   }
+  void place(const Placements& placements, c10::Stream /*stream*/) override {
+    place_on_host(placements);
+  }
 
   c10::DataPtr allocate_staging(int64_t bytes) override {
     return c10::GetCPUAllocator()->allocate(bytes);

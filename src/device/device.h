@@ -11,6 +11,7 @@
 #include <optional>
 #include <span>
 
+#include "device/placement.h"
 #include "device/range.h"
 
 namespace mtc {
@@ -37,8 +38,9 @@ using EventPtr = std::shared_ptr<Event>;
 
 // Our own streams. Keeping them apart lets uploads pass copies that wait for compute.
 enum class Lane : uint8_t {
-  kFree,     // never waits for another stream
-  kOrdered,  // waits for the work that produces its sources
+  kFree,       // never waits for another stream
+  kOrdered,    // waits for the work that produces its sources
+  kTransform,  // runs a prefetcher's transform
 };
 
 // All that the engine knows of hardware. Any thread may call any method. Devices are never
@@ -85,6 +87,7 @@ class Device {
   virtual int64_t copy_reach(const std::byte* /*into*/) { return 0; }
   // Both ends of every range are device memory or pinned.
   virtual void copy_ranges(std::span<const Range> ranges, c10::Stream stream) = 0;
+  virtual void place(const Placements& placements, c10::Stream stream) = 0;
 
   virtual c10::DataPtr allocate_staging(int64_t bytes) = 0;
   virtual c10::Storage allocate_pinned_result(int64_t bytes) = 0;

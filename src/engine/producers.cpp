@@ -36,9 +36,11 @@ void Producers::capture_for_gpu_target(Request& request) {
     if ((!busy && leaf.packed) || !is_pinned(leaf, gpu)) {
       continue;
     }
+    // Work on the device follows every copy, and runs on the lane that never waits.
+    const bool lane_can_wait = leaf.flat && !request.device_work;
     filling |= busy;
-    gates_host_ |= busy && !leaf.flat;
-    leaf.origin = busy && leaf.flat ? Origin::kFilling : Origin::kPinned;
+    gates_host_ |= busy && !lane_can_wait;
+    leaf.origin = busy && lane_can_wait ? Origin::kFilling : Origin::kPinned;
     // Packing would mean that the CPU waits. The copy engine can wait in its place.
     leaf.packed &= leaf.origin != Origin::kFilling;
   }

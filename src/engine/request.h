@@ -38,7 +38,7 @@ struct Request {
   bool prefer_callers_pool = false;
   // Null stands for fresh memory.
   std::shared_ptr<const OutputMemory> output_memory{};
-  // For a GPU target. It follows the scatter, and so finds each leaf in its output.
+  // It follows the scatter, and so finds each leaf in its output.
   std::shared_ptr<DeviceWork> device_work{};
 
   bool downloads() const {

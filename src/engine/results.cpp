@@ -32,6 +32,10 @@ void Results::allocate(const Request& request, const Layout& layout) {
     buffers_.reserve(layout.buffers().size());
     for (const Buffer& buffer : layout.buffers()) {
       leaf = buffer.first_leaf;
+      if (request.leaves[leaf].carried) {
+        buffers_.push_back(target.allocate(buffer.bytes, target.stream(Lane::kFree)));
+        continue;
+      }
       if (!buffer.packed || !request.options.independent) {
         c10::Storage storage = memory().take(request, leaf, buffer.bytes);
         const bool shared_on_host =
@@ -51,16 +55,16 @@ void Results::allocate(const Request& request, const Layout& layout) {
 }
 
 std::byte* Results::output(const Request& request, const Layout& layout, size_t leaf) const {
-  if (request.leaves[leaf].packed && scatters()) {
+  if (scatters(request.leaves[leaf])) {
     return bytes_of(scattered_[leaf]);
   }
   return buffer(layout.place(leaf).buffer) + layout.place(leaf).offset;
 }
 
-std::vector<c10::Storage> Results::take_carriers(const Layout& layout) {
+std::vector<c10::Storage> Results::take_carriers(const Request& request, const Layout& layout) {
   std::vector<c10::Storage> carriers;
   for (size_t index = 0; scatters() && index < buffers_.size(); ++index) {
-    if (layout.buffers()[index].packed) {
+    if (scatters(request.leaves[layout.buffers()[index].first_leaf])) {
       carriers.push_back(std::move(buffers_[index]));
     }
   }
@@ -69,10 +73,10 @@ std::vector<c10::Storage> Results::take_carriers(const Layout& layout) {
 
 void Results::make_tensors(const Request& request, const Layout& layout, size_t begin, size_t end) {
   TensorMaker maker(request.target.device->id(), request.inference_mode, end - begin);
-  for (size_t index = begin; index < end; ++index) {
+  for (size_t index = begin; index < end && !request.leaves[index].carried; ++index) {
     const Leaf& leaf = request.leaves[index];
     const Place& place = layout.place(index);
-    const bool alone = leaf.packed && scatters();
+    const bool alone = scatters(leaf);
     tensors_[index] = maker.make(alone ? scattered_[index] : buffers_[place.buffer], leaf.dtype,
                                  request.leaves.sizes(leaf), request.leaves.output_strides(leaf),
                                  alone ? 0 : place.offset >> std::countr_zero(leaf.element_size));

@@ -23,8 +23,10 @@ class Results {
 
   // Whether packed leaves get allocations of their own, to be filled from their buffers.
   bool scatters() const { return !scattered_.empty(); }
-  // The buffers that only carry bytes to the GPU. They belong to the free lane's pool.
-  std::vector<c10::Storage> take_carriers(const Layout& layout);
+  bool scatters(const Leaf& leaf) const { return scatters() && leaf.packed && !leaf.carried; }
+  c10::Storage take_buffer(size_t index) { return std::move(buffers_[index]); }
+  // The buffers that only carry such leaves to the GPU. They belong to the free lane's pool.
+  std::vector<c10::Storage> take_carriers(const Request& request, const Layout& layout);
 
   // Threads may make disjoint ranges at once.
   void make_tensors(const Request& request, const Layout& layout, size_t begin, size_t end);

@@ -11,7 +11,7 @@ void Scatter::plan(const Request& request, const Layout& layout, Results& result
   ranges_.reserve(request.leaves.size());
   for (size_t index = 0; index < request.leaves.size(); ++index) {
     const Leaf& leaf = request.leaves[index];
-    if (leaf.packed && leaf.bytes > 0) {
+    if (results.scatters(leaf) && leaf.bytes > 0) {
       const Place& place = layout.place(index);
       ranges_.push_back({.from = results.buffer(place.buffer) + place.offset,
                          .into = results.output(request, layout, index),
@@ -19,7 +19,7 @@ void Scatter::plan(const Request& request, const Layout& layout, Results& result
                          .zeros = 0});
     }
   }
-  carriers_ = results.take_carriers(layout);
+  carriers_ = results.take_carriers(request, layout);
 }
 
 void Scatter::queue(const DeviceStream& lane) {

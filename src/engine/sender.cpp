@@ -23,10 +23,11 @@ void Sender::begin(const Producers& producers, Results& results, int threads) {
     request_->device_work->plan(*request_, *layout_, results);
   }
   for (uint32_t index = 0; index < buffers.size(); ++index) {
-    if (buffers[index].bytes == 0) {
+    const Origin origin = request_->leaves[buffers[index].first_leaf].origin;
+    if (buffers[index].bytes == 0 || origin == Origin::kMade) {
       continue;
     }
-    if (request_->leaves[buffers[index].first_leaf].origin == Origin::kDevice) {
+    if (origin == Origin::kDevice) {
       download(index, producers);
     } else if (!upload_in_place(index, producers)) {
       stager_.add(index);
@@ -113,17 +114,9 @@ void Sender::work_on_device(const Producers& producers) {
   if (!scatter_.empty()) {
     scatter_.queue(use(*target_, Lane::kFree, producers).lane);
   }
-  if (!request_->device_work) {
-    return;
+  if (request_->device_work) {
+    request_->device_work->queue(use(*target_, Lane::kFree, producers).lane);
   }
-  // The free lane must not wait, so the work goes to the ordered one if that has a copy too.
-  DeviceStream lane = use(*target_, Lane::kFree, producers).lane;
-  if (lanes_.size() > 1) {
-    const EventPtr copied = target_->record(lane.stream);
-    lane = use(*target_, Lane::kOrdered, producers).lane;
-    target_->wait(lane.stream, *copied);
-  }
-  request_->device_work->queue(lane);
 }
 
 void Sender::finish() {

@@ -1,8 +1,10 @@
 #include "plan/gather.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
+#include "plan/cast.h"
 #include "plan/stream_copy.h"
 #include "plan/strides.h"
 
@@ -138,7 +140,7 @@ void gather_rows(const LeafList& leaves, const Leaf& leaf, int64_t begin, int64_
 constexpr int64_t kPrefetchBytes = 2 * kKiB;
 
 void prefetch(const Leaf& leaf) {
-  const int64_t bytes = leaf.flat ? std::min(leaf.bytes, kPrefetchBytes) : 1;
+  const int64_t bytes = leaf.flat || leaf.source_is_flat ? std::min(leaf.bytes, kPrefetchBytes) : 1;
   for (int64_t offset = 0; offset < bytes; offset += kCacheLine) {
     __builtin_prefetch(leaf.data + offset);
   }
@@ -151,28 +153,64 @@ void swap_bytes(const Leaf& leaf, std::byte* data, int64_t bytes) {
   }
 }
 
+constexpr int64_t kWorthStreaming = 32 * kKiB;
+
+void copy_flat(std::byte* into, const std::byte* from, int64_t bytes, Stores stores) {
+  if (stores == Stores::kStreaming && bytes >= kWorthStreaming) {
+    stream_copy(into, from, bytes);
+  } else if (stores == Stores::kDemoted && bytes >= kWorthStreaming) {
+    demoting_copy(into, from, bytes);
+  } else {
+    std::memcpy(into, from, bytes);
+  }
+}
+
+// In pieces that stay in the nearest caches between the gather, the cast and the store.
+[[gnu::noinline]] void gather_and_cast(const LeafList& leaves, const Leaf& leaf, int64_t begin,
+                                       int64_t end, std::byte* into, Stores stores) {
+  // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init)
+  alignas(kCacheLine) std::array<std::byte, kWorthStreaming> gathered;
+  alignas(kCacheLine) std::array<std::byte, kWorthStreaming> converted;
+  // NOLINTEND(cppcoreguidelines-pro-type-member-init)
+  const Leaf source = leaf.source();
+  const int64_t size = source.element_size;
+  const int64_t piece =
+      kWorthStreaming / std::max<int64_t>(leaf.element_size, source.flat ? 1 : size);
+  for (int64_t at = begin / leaf.element_size; at < end / leaf.element_size; at += piece) {
+    const int64_t count = std::min(piece, (end / leaf.element_size) - at);
+    const int64_t bytes = count * leaf.element_size;
+    if (!source.flat) {
+      gather(leaves, source, at * size, (at + count) * size, gathered.data(), Stores::kCached);
+    }
+    const bool bypasses_cache = stores != Stores::kCached && bytes == kWorthStreaming;
+    cast(source.dtype, source.flat ? source.data + (at * size) : gathered.data(), leaf.dtype,
+         bypasses_cache ? converted.data() : into, count);
+    if (bypasses_cache) {
+      copy_flat(into, converted.data(), bytes, stores);
+    }
+    into += bytes;
+  }
+}
+
 }  // namespace
 
 void gather(const LeafList& leaves, const Leaf& leaf, int64_t begin, int64_t end, std::byte* into,
             Stores stores) {
-  constexpr int64_t kWorthStreaming = 32 * kKiB;
   const int64_t bytes = end - begin;
   if (bytes == 0) {
     return;
   }
-  if (leaf.rows != nullptr) {
+  if (leaf.flat) {
+    copy_flat(into, leaf.data + begin, bytes, stores);
+  } else if (leaf.dtype != leaf.source_dtype) {
+    gather_and_cast(leaves, leaf, begin, end, into, stores);
+  } else if (leaf.rows != nullptr) {
     gather_rows(leaves, leaf, begin, end, into);
-  } else if (!leaf.flat) {
+  } else {
     gather_strided(loops_over(leaves, leaf), leaf.data, begin, end, into);
     if (leaf.byte_swapped) {
       swap_bytes(leaf, into, bytes);
     }
-  } else if (stores == Stores::kStreaming && bytes >= kWorthStreaming) {
-    stream_copy(into, leaf.data + begin, bytes);
-  } else if (stores == Stores::kDemoted && bytes >= kWorthStreaming) {
-    demoting_copy(into, leaf.data + begin, bytes);
-  } else {
-    std::memcpy(into, leaf.data + begin, bytes);
   }
 }
 
@@ -203,8 +241,12 @@ void fill_span(const LeafList& leaves, const Layout& layout, const Span& span, s
     zero_up_to(place.offset);
     const Leaf& leaf = leaves[index];
     const int64_t stop = std::min(end, place.offset + leaf.bytes);
-    gather(leaves, leaf, filled - place.offset, stop - place.offset, into + (filled - span.offset),
-           stores);
+    std::byte* const to = into + (filled - span.offset);
+    if (leaf.flat && stop > filled) {
+      copy_flat(to, leaf.data + (filled - place.offset), stop - filled, stores);
+    } else {
+      gather(leaves, leaf, filled - place.offset, stop - place.offset, to, stores);
+    }
     filled = stop;
     index = place.next_leaf;
   }

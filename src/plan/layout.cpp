@@ -10,13 +10,23 @@ namespace {
 
 constexpr uint32_t kNoBuffer = std::numeric_limits<uint32_t>::max();
 
+// Only leaves of one group share a buffer.
+int group_of(const Leaf& leaf) {
+  constexpr int kCarried = -2;
+  constexpr int kMade = -3;
+  if (leaf.carried) {
+    return kCarried;
+  }
+  return leaf.origin == Origin::kMade ? kMade : leaf.device;
+}
+
 }  // namespace
 
 Layout::Layout(const LeafList& leaves, const Options& options) {
   // The buffer that each dtype is filling. A search would mispredict at every leaf of a mixed
   // batch.
   struct OpenBuffers {
-    c10::DeviceIndex device;
+    int group;
     std::array<uint32_t, c10::NumScalarTypes> by_dtype;
   };
   c10::SmallVector<OpenBuffers, 2> open;
@@ -27,10 +37,11 @@ Layout::Layout(const LeafList& leaves, const Options& options) {
       open_buffer(index, leaf);
       continue;
     }
-    auto* buffers = std::ranges::find(open, leaf.device, &OpenBuffers::device);
+    const int group = group_of(leaf);
+    auto* buffers = std::ranges::find(open, group, &OpenBuffers::group);
     if (buffers == open.end()) {
       buffers = &open.emplace_back();
-      buffers->device = leaf.device;
+      buffers->group = group;
       buffers->by_dtype.fill(kNoBuffer);
     }
     uint32_t& buffer = buffers->by_dtype.at(static_cast<size_t>(leaf.dtype));

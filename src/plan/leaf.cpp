@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdlib>
 #include <stdexcept>
+#include <utility>
 
 #include "plan/limits.h"
 #include "plan/strides.h"
@@ -21,17 +22,52 @@ Dims preserved_strides(c10::IntArrayRef sizes, const Dims& source, bool empty) {
   return {dense.begin(), dense.end()};
 }
 
+void require_at_most_the_limit(size_t leaves) {
+  if (leaves > kMaxLeaves) {
+    throw std::length_error("the batch holds more than the limit of 1,048,576 arrays");
+  }
+}
+
+void set_dtype(Leaf& leaf, c10::ScalarType dtype) {
+  const auto size = static_cast<int64_t>(c10::elementSize(dtype));
+  leaf.bytes = byte_count({leaf.bytes / leaf.element_size}, size);
+  leaf.element_size = static_cast<uint8_t>(size);
+  leaf.dtype = dtype;
+}
+
 }  // namespace
+
+void Leaf::cast_to(c10::ScalarType into) {
+  if (into != dtype) {
+    set_dtype(*this, into);
+    source_is_flat = std::exchange(flat, bytes == 0);
+  }
+}
+
+Leaf Leaf::source() const {
+  Leaf plain = *this;
+  set_dtype(plain, source_dtype);
+  plain.flat = source_is_flat;
+  return plain;
+}
 
 void LeafList::reserve(size_t leaves) {
   leaves_.reserve(leaves);
   dims_.reserve(leaves * 8);
 }
 
-void LeafList::add(const ArrayView& array, bool packed, bool row_major) {
-  if (leaves_.size() >= kMaxLeaves) {
-    throw std::length_error("the batch holds more than the limit of 1,048,576 arrays");
+void LeafList::append(const LeafList& others) {
+  require_at_most_the_limit(size() + others.size());
+  dims_.resize(dims_used_);
+  dims_.insert(dims_.end(), others.dims_.begin(), others.dims_.end());
+  for (const Leaf& leaf : others) {
+    leaves_.emplace_back(leaf).dims_at += static_cast<uint32_t>(dims_used_);
   }
+  dims_used_ += others.dims_used_;
+}
+
+Leaf& LeafList::add(const ArrayView& array, bool packed, bool row_major) {
+  require_at_most_the_limit(size() + 1);
   const int64_t bytes = byte_count(array.sizes, array.element_size);
   // Written in place: copying a struct that was just stored field by field stalls the CPU.
   Leaf& leaf = leaves_.emplace_back();
@@ -43,6 +79,7 @@ void LeafList::add(const ArrayView& array, bool packed, bool row_major) {
   leaf.rank = static_cast<uint8_t>(array.sizes.size());
   leaf.element_size = static_cast<uint8_t>(array.element_size);
   leaf.dtype = array.dtype;
+  leaf.source_dtype = array.dtype;
   leaf.origin = array.origin;
   leaf.device = array.device;
   leaf.byte_swapped = array.byte_swapped;
@@ -57,6 +94,7 @@ void LeafList::add(const ArrayView& array, bool packed, bool row_major) {
   } else {
     leaf.flat = append_strides(array, leaf, row_major);
   }
+  return leaf;
 }
 
 void LeafList::append_dims(c10::IntArrayRef values) {

@@ -18,6 +18,7 @@ enum class Origin : uint8_t {
   kBlock,    // one page-locked block that holds all such leaves, with zeros between them
   kDevice,   // a GPU's memory
   kFile,     // the request's file
+  kMade,     // nowhere: work on the device makes them
 };
 
 // An array as its owner describes it.
@@ -55,13 +56,25 @@ struct Leaf {
   // The output is the `bytes` bytes at `data`, in that order, so any copy engine can make it.
   bool flat;
   bool packed;
+  // It gets no tensor. See Note [Made and carried leaves].
+  bool carried;
+  // Before any cast.
+  c10::ScalarType source_dtype;
+  bool source_is_flat;
+
+  // Has staging cast it, which can_cast() must allow.
+  void cast_to(c10::ScalarType into);
+  // The same leaf without its cast.
+  Leaf source() const;
 };
 
 // The arrays of one transfer, with the shapes of their outputs.
 class LeafList {
  public:
   // The output gets the strides that `.to()` gives, or row-major ones. Throws past the limits.
-  void add(const ArrayView& array, bool packed, bool row_major);
+  // The reference lasts until the next call.
+  Leaf& add(const ArrayView& array, bool packed, bool row_major);
+  void append(const LeafList& others);
   void reserve(size_t leaves);
 
   size_t size() const { return leaves_.size(); }
@@ -74,7 +87,7 @@ class LeafList {
 
   c10::IntArrayRef sizes(const Leaf& leaf) const { return row(leaf, 0); }
   c10::IntArrayRef output_strides(const Leaf& leaf) const { return row(leaf, 1); }
-  // Kept only for a leaf that is not flat.
+  // Kept only for a leaf whose source is not flat.
   c10::IntArrayRef source_byte_strides(const Leaf& leaf) const { return row(leaf, 2); }
 
  private:
@@ -82,7 +95,7 @@ class LeafList {
     return {dims_.data() + leaf.dims_at + (which * leaf.rank), leaf.rank};
   }
   void append_dims(c10::IntArrayRef values);
-  bool append_strides(const ArrayView& array, const Leaf& leaf, bool row_major);
+  [[gnu::noinline]] bool append_strides(const ArrayView& array, const Leaf& leaf, bool row_major);
 
   std::vector<Leaf> leaves_;
   std::vector<int64_t> dims_;

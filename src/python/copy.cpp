@@ -7,7 +7,9 @@
 #include "device/trace.h"
 #include "plan/limits.h"
 #include "python/errors.h"
+#include "python/finisher.h"
 #include "python/gil.h"
+#include "python/out.h"
 #include "python/runtime.h"
 #include "python/tensor_object.h"
 
@@ -43,6 +45,7 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
     : generation_(process_generation()),
       tally_(std::move(walk.tally)),
       rebuild_for_(circumstances.restore ? py::none() : spec.device),
+      exclude_(spec.exclude),
       start_(current_stream_of(device_for(spec.destination.device))),
       tree_(std::move(walk.tree)),
       sources_(std::move(walk.sources)),
@@ -64,7 +67,8 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
                   .target = start_,
                   .file = std::move(file),
                   .settled = circumstances.settled,
-                  .inference_mode = circumstances.inference_mode};
+                  .inference_mode = circumstances.inference_mode,
+                  .device_work = std::move(walk.device_work)};
   request.prefer_callers_pool = request.file || (spec.options.independent && !prefetching);
   if (target.is_host()) {
     Device* current = circumstances.cuda_in_use ? cuda_device_in_use() : nullptr;
@@ -172,7 +176,8 @@ void Copy::send() {
 
 bool Copy::ready() {
   require_own_process();
-  if (!transfer_->reached(Phase::kDone) || !std::ranges::all_of(moves_done_, &Event::done)) {
+  if (!transfer_->reached(Phase::kDone) || !std::ranges::all_of(moves_done_, &Event::done) ||
+      (late_work_ && !late_work_->done())) {
     return false;
   }
   raise_any_error();
@@ -189,7 +194,11 @@ py::object Copy::peek() {
 py::object Copy::get() {
   require_own_process();
   const DeviceStream consumer = current_stream_of(*start_.device);
+  if (late_work_) {
+    return get_after_late_work(consumer);
+  }
   const bool tracked = consumer.device->tracks_use();
+  const bool has_late_work = tree_.has_late_work();
   // All that can be is done while the last bytes travel.
   const bool early = tracked && !tree_.has_custom_nodes();
   if (early) {
@@ -204,9 +213,38 @@ py::object Copy::get() {
     hand_to(consumer, tracked);
     build();
   }
+  if (has_late_work) {
+    note_late_work(consumer);
+  }
   handed_ = true;
   release_sources(false);
   return result_;
+}
+
+void Copy::note_late_work(const DeviceStream& consumer) {
+  if (!consumer.device->is_capturing(consumer.stream)) {
+    late_work_ = consumer.device->record(consumer.stream);
+    late_stream_ = consumer.stream;
+  }
+}
+
+py::object Copy::get_after_late_work(const DeviceStream& consumer) {
+  await_values();
+  raise_any_error();
+  release_sources(false);
+  if (consumer.stream != late_stream_) {
+    if (!late_work_->done()) {
+      consumer.device->wait(consumer.stream, *late_work_);
+    }
+    use_on(result_, consumer, consumer.device->tracks_use());
+  }
+  return result_;
+}
+
+void Copy::write_to(py::handle out) {
+  const py::object batch = take();
+  result_ = write_out(batch, out, rebuild_for_, exclude_, start_);
+  note_late_work(start_);
 }
 
 void Copy::prepare() {
@@ -219,7 +257,8 @@ void Copy::prepare() {
     wait_for(transfer_, needs_values ? Phase::kDone : Phase::kSent);
     await_handover();
     // A container's own code may note an address, which must then be the final one.
-    if (!tree_.has_custom_nodes() || start_.device->tracks_use()) {
+    const bool must_wait = tree_.has_late_work() && !start_.device->is_host();
+    if (!must_wait && (!tree_.has_custom_nodes() || start_.device->tracks_use())) {
       build();
     }
   } catch (const std::exception&) {

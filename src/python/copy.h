@@ -52,11 +52,16 @@ class Copy {
   // Hands the result over, once. On a GPU, the current stream waits for it and the host does not.
   py::object take();
 
+  // Takes the result, and writes it into `out` on the current stream. get() then returns that.
+  void write_to(py::handle out);
+
   // Lets go of the sources if nothing reads them, and says whether it has.
   bool release_sources(bool wait);
 
   bool inherited() const;
   Device& target() const { return *start_.device; }
+  const py::object& device() const { return rebuild_for_; }
+  const py::frozenset& exclude() const { return exclude_; }
   const Tally& tally() const { return tally_; }
   // The staging that went on after the constructor.
   double background_seconds() const;
@@ -69,12 +74,15 @@ class Copy {
   void await_values();
   Results& results();
   void build();
+  void note_late_work(const DeviceStream& consumer);
+  py::object get_after_late_work(const DeviceStream& consumer);
   // Without `tracked`, the outputs move, so the consumer's stream must be ordered after the copy.
   void hand_to(const DeviceStream& consumer, bool tracked);
 
   int generation_;
   Tally tally_;
   py::object rebuild_for_;
+  py::frozenset exclude_;
   DeviceStream start_;
   Tree tree_;
   Sources sources_;
@@ -85,6 +93,9 @@ class Copy {
   std::optional<Results> results_;
   py::object result_;
   StopwatchPtr stream_wait_;
+  // Follows what was queued in the caller's stream to complete the result.
+  EventPtr late_work_;
+  std::optional<c10::Stream> late_stream_;
   bool handed_ = false;
   bool taken_ = false;
 };

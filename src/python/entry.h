@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "python/copy.h"
 
@@ -29,6 +30,11 @@ struct Entry {
   py::object copy = py::none();
   py::object error = py::none();
   std::function<CopyPtr()> late_copy;
+  // For a Finisher: `batch` is on the device, and its work is queued in that stream.
+  bool taken = false;
+  std::optional<c10::Stream> taken_on;
+  // The transform has been called, and has not returned.
+  bool spent = false;
   double source_seconds = 0;
   double start_seconds = 0;
   double state_seconds = 0;

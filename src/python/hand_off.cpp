@@ -14,7 +14,7 @@
 namespace mtc {
 namespace {
 
-std::vector<OutlineNode> outline_of(const Tree& tree, py::list& objects) {
+std::vector<OutlineNode> block_outline(const Tree& tree, py::list& objects) {
   ska::flat_hash_map<PyObject*, uint32_t> indexes;
   const auto index_of = [&](const py::object& object) {
     if (!object) {
@@ -73,7 +73,7 @@ PackedBatch pack_batch(const std::shared_ptr<SlotFile>& file, py::handle batch, 
       leaf->data = nullptr;
     }
   }
-  const std::vector<OutlineNode> outline = outline_of(walk.tree, packed.objects);
+  const std::vector<OutlineNode> outline = block_outline(walk.tree, packed.objects);
   const BlockWriter writer(outline, walk.leaves, spec.options);
   without_gil([&] {
     packed.slot = file->take(writer.bytes());
@@ -109,7 +109,7 @@ Walk walk_slot(std::shared_ptr<Slot> slot, const py::list& objects, const Spec& 
 
 std::function<CopyPtr()> late_copy_of(std::shared_ptr<Slot> slot, const py::list& objects,
                                       const Spec& spec) {
-  if (runs_python(*slot, objects)) {
+  if (spec.casts.has_dtypes() || spec.casts.has_names() || runs_python(*slot, objects)) {
     return nullptr;
   }
   return [slot = std::move(slot), objects, spec, circumstances = Circumstances{.settled = true}] {

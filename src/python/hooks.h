@@ -7,7 +7,7 @@ namespace py = pybind11;
 namespace mtc {
 
 // How the walk treats an object that is not a plain tensor, list, tuple or dict.
-enum class Treatment : uint8_t { kUntouched, kNumpy, kOwnTo };
+enum class Treatment : uint8_t { kUntouched, kNumpy, kOwnTo, kPad };
 
 // The rare and the library-specific cases, which the Python package supplies. `_C.pyi` has their
 // signatures.
@@ -18,6 +18,12 @@ struct Hooks {
   py::object blame;
   py::object field;
   py::object pin;
+  py::object late_cast;
+  py::object padded_class;
+  py::object new_pad;
+  py::object plan_padding;
+  py::object pad_plainly;
+  py::object find_overlap;
 };
 
 // Never destroyed: that would come after the interpreter's end.

@@ -65,7 +65,7 @@ py::object Mailbox::next(py::handle owner) {
     pull_with_tap(owner);
   }
   if (coasting_ && !entries_.empty()) {
-    return deliver();
+    return deliver(owner);
   }
   coasting_ = false;
   do {
@@ -80,7 +80,7 @@ py::object Mailbox::next(py::handle owner) {
       throw;
     }
   } while (entries_.empty());
-  return deliver();
+  return deliver(owner);
 }
 
 // It ends the coasting at anything unusual, and the reader then goes on with the same entry.
@@ -132,7 +132,7 @@ void Mailbox::await_entry() {
 }
 
 // See Note [Who owns a batch].
-py::object Mailbox::deliver() {
+py::object Mailbox::deliver(py::handle owner) {
   const std::shared_ptr<Entry> entry = entries_.front();
   const Deadline late_since = entry->late_copy ? Clock::now() : kNever;
   if (entry->late_copy) {
@@ -150,9 +150,13 @@ py::object Mailbox::deliver() {
   copy.await_handover();
   py::object batch;
   try {
-    batch = copy.take();
+    if (finisher_ && delivered_at_ == kNever) {
+      finisher_->follow_consumer();
+    }
+    batch = finisher_ ? finisher_->finish(*entry, copy, owner.attr("feed").attr("last_steps"))
+                      : copy.take();
   } catch (const py::error_already_set& error) {
-    if (error.matches(PyExc_Exception)) {
+    if (error.matches(PyExc_Exception) || entry->spent) {
       pass(entry);
     }
     throw;
@@ -164,7 +168,8 @@ py::object Mailbox::deliver() {
   count(*entry, copy);
   last_late_work_ =
       late_since == kNever ? Clock::duration() : delivered_at_ - late_since - held_back;
-  pacer_.count_delivery(copy.tally().bytes);
+  // What a transform returns may be of any size.
+  pacer_.count_delivery(finisher_ && finisher_->has_transformed() ? kMiB : copy.tally().bytes);
   coasting_ &= copy.tally().bytes <= kMiB;
   return batch;
 }

@@ -7,6 +7,7 @@
 
 #include "python/bell.h"
 #include "python/entry.h"
+#include "python/finisher.h"
 #include "python/pacer.h"
 #include "python/readings.h"
 #include "python/rest.h"
@@ -58,6 +59,8 @@ class Mailbox {
   void set_limit(double count) { limit_ = static_cast<double>(delivered_) + count; }
   // The time until the next delivery is no step of the consumer's.
   void forget_last_delivery() { delivered_at_ = kNever; }
+  // From now on each batch passes through a Finisher, with `owner.feed.last_steps`.
+  void finish_batches() { finisher_.emplace(); }
   void clear();
 
   const std::shared_ptr<Totals>& totals() const { return totals_; }
@@ -73,7 +76,7 @@ class Mailbox {
   void pull_with_tap(py::handle owner);
   void await_entry();
   void start_late_copy(Entry& entry);
-  py::object deliver();
+  py::object deliver(py::handle owner);
   void pass(const std::shared_ptr<Entry>& entry);
   void begin_rest();
   void yield_turn();
@@ -89,6 +92,7 @@ class Mailbox {
   Readings readings_;
   std::shared_ptr<const Tap> tap_;
   Pacer pacer_;
+  std::optional<Finisher> finisher_;
   int64_t delivered_ = 0;
   double limit_ = 0;
   bool after_error_ = false;

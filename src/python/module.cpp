@@ -8,6 +8,7 @@
 #include "python/file_arrays.h"
 #include "python/gil.h"
 #include "python/hand_off.h"
+#include "python/out.h"
 #include "python/prefetch_bindings.h"
 #include "python/record.h"
 #include "python/rows.h"
@@ -31,6 +32,7 @@ Spec make_spec(const py::object& device, bool always_copy, const py::dict& optio
                       .contiguous = flag("contiguous")},
           .device = device,
           .exclude = options["exclude"].cast<py::frozenset>(),
+          .casts = Casts(options["dtype"]),
           .convert_numpy = flag("convert_numpy"),
           .pins = pins};
 }
@@ -50,16 +52,22 @@ void bind_spec(py::module_& module) {
   py::enum_<Treatment>(module, "Treatment", py::module_local())
       .value("UNTOUCHED", Treatment::kUntouched)
       .value("NUMPY", Treatment::kNumpy)
-      .value("OWN_TO", Treatment::kOwnTo);
+      .value("OWN_TO", Treatment::kOwnTo)
+      .value("PAD", Treatment::kPad);
 
-  module.def("set_hooks", [](py::object classify, py::object move, py::object use_on_current_stream,
-                             py::object blame, py::object field, py::object pin) {
-    hooks() = {.classify = std::move(classify),
-               .move = std::move(move),
-               .use_on_current_stream = std::move(use_on_current_stream),
-               .blame = std::move(blame),
-               .field = std::move(field),
-               .pin = std::move(pin)};
+  module.def("set_hooks", [](const py::kwargs& given) {
+    hooks() = {.classify = given["classify"],
+               .move = given["move"],
+               .use_on_current_stream = given["use_on_current_stream"],
+               .blame = given["blame"],
+               .field = given["field"],
+               .pin = given["pin"],
+               .late_cast = given["late_cast"],
+               .padded_class = given["padded_class"],
+               .new_pad = given["new_pad"],
+               .plan_padding = given["plan_padding"],
+               .pad_plainly = given["pad_plainly"],
+               .find_overlap = given["find_overlap"]};
   });
 }
 
@@ -70,6 +78,7 @@ void bind_copy(py::module_& module) {
       .def("peek", &Copy::peek)
       .def("send", &Copy::send)
       .def("prepare", &Copy::prepare)
+      .def("write_to", &Copy::write_to)
       .def("take", &Copy::take)
       .def("release_sources", &Copy::release_sources);
 
@@ -78,6 +87,11 @@ void bind_copy(py::module_& module) {
     return CopyPtr(
         new Copy(walk_batch(batch, spec), spec,
                  {.background = background, .settled = settled, .cuda_in_use = cuda_in_use}));
+  });
+  module.def("write_out", [](py::handle batch, py::handle out, const py::object& device,
+                             const py::frozenset& exclude) {
+    return write_out(batch, out, device, exclude,
+                     current_stream_of(device_for(device_of(device.ptr()))));
   });
   module.def("copy_file", [](int fd, const py::list& arrays, const Spec& spec) {
     return CopyPtr(new Copy(walk_file_arrays(arrays), spec, {.background = false, .settled = true},

@@ -86,6 +86,7 @@ void bind_prefetch(py::module_& module) {
       .def("coast", &Mailbox::coast)
       .def("set_limit", &Mailbox::set_limit)
       .def("forget_last_delivery", &Mailbox::forget_last_delivery)
+      .def("finish_batches", &Mailbox::finish_batches)
       .def("clear", &Mailbox::clear)
       .def_property_readonly("streaming", &Mailbox::streaming)
       .def_property_readonly("takes_turns", &Mailbox::takes_turns)

@@ -2,6 +2,7 @@
 
 #include "plan/options.h"
 #include "plan/route.h"
+#include "python/casts.h"
 #include "python/hooks.h"
 
 namespace mtc {
@@ -13,6 +14,7 @@ struct Spec {
   // The destination as a torch.device.
   py::object device;
   py::frozenset exclude;
+  Casts casts;
   bool convert_numpy = true;
   // The source would have pinned its batches, and has left that to us.
   bool pins = false;

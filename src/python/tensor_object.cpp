@@ -1,6 +1,8 @@
 #include "python/tensor_object.h"
 
+#include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
+#include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/MemoryFormat.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -25,8 +27,23 @@ PyObject* wrap_tensor(at::TensorBase tensor) {
   return THPVariable_Wrap(std::move(tensor));
 }
 
+bool is_dtype(PyObject* object) {
+  return THPDtype_Check(object);
+}
+
+PyObject* object_of(c10::ScalarType dtype) {
+  return reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype));
+}
+
+c10::Device device_of(PyObject* device) {
+  if (!THPDevice_Check(device)) {
+    throw std::invalid_argument("expected a torch.device");
+  }
+  return reinterpret_cast<THPDevice*>(device)->device;
+}
+
 c10::ScalarType dtype_of(PyObject* dtype) {
-  if (!THPDtype_Check(dtype)) {
+  if (!is_dtype(dtype)) {
     throw std::invalid_argument("expected a torch.dtype");
   }
   return reinterpret_cast<THPDtype*>(dtype)->scalar_type;

@@ -18,7 +18,11 @@ const at::TensorBase& tensor_of(PyObject* object);
 // Returns a new reference, or null with an error set.
 PyObject* wrap_tensor(at::TensorBase tensor);
 
+bool is_dtype(PyObject* object);
 c10::ScalarType dtype_of(PyObject* dtype);
+// Returns a borrowed reference.
+PyObject* object_of(c10::ScalarType dtype);
+c10::Device device_of(PyObject* device);
 c10::MemoryFormat memory_format_of(PyObject* format);
 
 // Whether the bytes are the tensor's whole meaning: it is dense, on the CPU or a GPU, and has no

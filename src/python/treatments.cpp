@@ -17,6 +17,7 @@ const Treatments::Way& Treatments::ask(PyTypeObject* type) {
       way.treatment = way.record->opener;
     } else if (py::isinstance<Treatment>(way.treatment)) {
       way.is_numpy = way.treatment.cast<Treatment>() == Treatment::kNumpy;
+      way.is_pad = way.treatment.cast<Treatment>() == Treatment::kPad;
     }
   }
   return ways_.emplace(type, std::move(way)).first->second;

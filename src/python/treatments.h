@@ -21,6 +21,7 @@ class Treatments {
     const Record* record = nullptr;
     bool is_numpy = false;
     bool is_rows = false;
+    bool is_pad = false;
   };
 
   explicit Treatments(bool in_worker) : in_worker_(in_worker) {}

@@ -1,24 +1,13 @@
 #include "python/tree.h"
 
 #include <algorithm>
-#include <stdexcept>
 
-#include "plan/limits.h"
 #include "python/errors.h"
 #include "python/gil.h"
 #include "python/record.h"
 #include "python/tensor_object.h"
 
 namespace mtc {
-
-Node& Tree::add(py::handle key) {
-  if (nodes_.size() >= kMaxNodes) {
-    throw std::length_error("the batch holds more than the limit of 16,777,216 objects");
-  }
-  Node& node = nodes_.emplace_back();
-  node.key = py::reinterpret_borrow<py::object>(key);
-  return node;
-}
 
 py::list Tree::path_to(size_t node) const {
   struct Step {
@@ -52,7 +41,7 @@ py::list Tree::path_to(size_t node) const {
 py::list Tree::path_to_leaf(size_t leaf) const {
   const auto found = std::ranges::find_if(
       nodes_, [&](const Node& node) { return is_array(node.kind) && leaf-- == 0; });
-  return path_to(found - nodes_.begin());
+  return found == nodes_.end() ? py::list() : path_to(found - nodes_.begin());
 }
 
 bool Tree::has_custom_nodes() const {
@@ -86,6 +75,8 @@ class Tree::Rebuilder {
         return keyed(node, new_dataclass(node.object), PyObject_GenericSetAttr);
       case NodeKind::kCustom:
         return custom(node, index);
+      case NodeKind::kPad:
+        return call(hooks().new_pad, filled(checked(PyList_New(node.children))), node.object);
       default:
         return node.object;
     }

@@ -2,9 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <stdexcept>
 #include <vector>
 
 #include "engine/results.h"
+#include "plan/limits.h"
 #include "python/hooks.h"
 #include "sources/block.h"
 
@@ -24,17 +26,29 @@ struct Node {
 class Tree {
  public:
   // The reference lasts until the next call.
-  Node& add(py::handle key);
+  [[gnu::always_inline]] Node& add(py::handle key) {
+    if (nodes_.size() >= kMaxNodes) {
+      throw std::length_error("the batch holds more than the limit of 16,777,216 objects");
+    }
+    Node& node = nodes_.emplace_back();
+    node.key = py::reinterpret_borrow<py::object>(key);
+    return node;
+  }
   Node& operator[](size_t node) { return nodes_[node]; }
+  Node& last() { return nodes_.back(); }
   const std::vector<Node>& nodes() const { return nodes_; }
   void reserve(size_t nodes) { nodes_.reserve(nodes); }
 
   // The keys and positions that lead to a node. The nodes after it need not exist.
   py::list path_to(size_t node) const;
+  // For a leaf that has no node, the path is empty.
   py::list path_to_leaf(size_t leaf) const;
 
   // Whether rebuild() runs code that may look at the tensors' values.
   bool has_custom_nodes() const;
+  // Whether it queues work on the device, and so belongs on the consumer's stream.
+  bool has_late_work() const { return has_late_work_; }
+  void note_late_work() { has_late_work_ = true; }
 
   // Takes the tensors out of `results`. If a custom container raises, it can be called again.
   // A `device` of None restores the batch as it was, NumPy arrays included.
@@ -44,6 +58,7 @@ class Tree {
   class Rebuilder;
 
   std::vector<Node> nodes_;
+  bool has_late_work_ = false;
 };
 
 }  // namespace mtc

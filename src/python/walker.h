@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/device_work.h"
 #include "plan/leaf.h"
 #include "python/spec.h"
 #include "python/tree.h"
@@ -21,6 +22,8 @@ struct Sources {
   std::vector<py::object> tensors;
   std::vector<py::object> arrays;
   std::shared_ptr<Slot> slot;
+  // The sizes of padded items.
+  std::vector<std::vector<int64_t>> numbers;
   // The tensors' memory, for a copy that outlives its call: `tensor.data = ...` would free it.
   std::vector<c10::Storage> storages;
 };
@@ -38,6 +41,7 @@ struct Tally {
 struct Walk {
   Tree tree;
   LeafList leaves;
+  std::shared_ptr<DeviceWork> device_work;
   Sources sources;
   // The results of the leaves' own `.to()`.
   std::vector<py::object> moved;
@@ -51,6 +55,9 @@ Walk walk_batch(py::handle batch, const Spec& spec);
 
 // In a DataLoader worker: takes the plain arrays in host memory, and leaves all else as it is.
 Walk walk_for_hand_off(py::handle batch, const Spec& spec);
+
+// The containers alone. Every tensor is an object of the tree.
+Tree outline_of(py::handle batch, const py::frozenset& exclude);
 
 // A worker's block. With `move_objects`, the objects beside it are walked as parts of the batch.
 Walk walk_block(BlockReader block, Origin origin, const py::list& objects, const Spec& spec,

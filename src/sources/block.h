@@ -29,6 +29,7 @@ enum class NodeKind : uint8_t {
   kNamedTuple,
   kDataclass,
   kCustom,  // any other container; its object rebuilds it
+  kPad,     // its children are the items, and its object is its style
 };
 
 constexpr bool is_array(NodeKind kind) {

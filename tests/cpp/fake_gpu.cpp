@@ -211,6 +211,11 @@ void FakeGpu::copy_ranges(std::span<const Range> ranges, c10::Stream stream) {
   });
 }
 
+void FakeGpu::place(const Placements& placements, c10::Stream stream) {
+  maybe_fail();
+  enqueue(stream, [placements] { place_on_host(placements); });
+}
+
 bool FakeGpu::is_pinned(const std::byte* data) {
   const std::scoped_lock lock(mutex_);
   const auto after = pinned_.upper_bound(data);

@@ -3,6 +3,7 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <mutex>
@@ -12,6 +13,7 @@
 #include "device/cuda/copy_ranges.h"
 #include "device/cuda/event.h"
 #include "device/cuda/lane_memory.h"
+#include "device/cuda/place.h"
 #include "device/cuda/pool_watch.h"
 #include "device/cuda/scope.h"
 #include "plan/limits.h"
@@ -38,16 +40,14 @@ c10::Stream new_stream(c10::DeviceIndex device) {
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(c10::DeviceIndex index)
-      : index_(index), free_lane_(new_stream(index)), ordered_lane_(new_stream(index)) {}
+      : index_(index), lanes_{new_stream(index), new_stream(index), new_stream(index)} {}
 
   c10::Device id() const override { return {c10::kCUDA, index_}; }
   bool is_host() const override { return false; }
 
   std::unique_ptr<Visit> visit() override { return std::make_unique<Scope>(index_); }
 
-  c10::Stream stream(Lane lane) override {
-    return lane == Lane::kFree ? free_lane_ : ordered_lane_;
-  }
+  c10::Stream stream(Lane lane) override { return lanes_.at(static_cast<size_t>(lane)); }
 
   c10::Stream current_stream() override { return c10::cuda::getCurrentCUDAStream(index_); }
 
@@ -132,6 +132,11 @@ class CudaDevice final : public Device {
           "start the copy kernel");
   }
 
+  void place(const Placements& placements, c10::Stream stream) override {
+    const Scope scope(index_);
+    check(launch_place(placements, handle_of(stream)), "start the placing kernel");
+  }
+
   c10::DataPtr allocate_staging(int64_t bytes) override {
     const Scope scope(index_);
     void* data = nullptr;
@@ -172,7 +177,7 @@ class CudaDevice final : public Device {
   }
 
  private:
-  bool is_lane(c10::Stream stream) const { return stream == free_lane_ || stream == ordered_lane_; }
+  bool is_lane(c10::Stream stream) const { return std::ranges::count(lanes_, stream) > 0; }
 
   static bool capturing(c10::Stream stream) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
@@ -181,8 +186,7 @@ class CudaDevice final : public Device {
   }
 
   c10::DeviceIndex index_;
-  c10::Stream free_lane_;
-  c10::Stream ordered_lane_;
+  std::array<c10::Stream, 3> lanes_;
   EventCache events_{cudaEventDisableTiming};
   EventCache timed_events_{cudaEventDefault};
 };

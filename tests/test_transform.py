@@ -1,0 +1,113 @@
+"""`transform=` gives what calling it at the top of the loop's body gives."""
+
+import itertools
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import MIB, assert_same, numbered, numbers, stall, worker_loader
+
+from mtc_loader import Prefetcher
+
+
+@pytest.mark.parametrize("make", [list, worker_loader])
+def test_a_seeded_run_draws_what_the_plain_loop_draws(device, make):
+    def noisy(batch):
+        threads.add(threading.get_ident())
+        return batch + torch.rand(3, device=device)
+
+    def run(batches):
+        torch.manual_seed(0)
+        return [batch * torch.rand(3, device=device) for batch in batches()]
+
+    source, threads = make(numbered(20)), set()
+    expected = run(lambda: (noisy(batch.to(device)) for batch in source))
+    assert_same(run(lambda: Prefetcher(source, device, transform=noisy)), expected)
+    assert threads == {threading.get_ident()}
+
+
+def test_it_is_called_once_for_each_batch_that_is_delivered(device):
+    calls = []
+    prefetcher = Prefetcher(iter(numbered(9)), device, transform=lambda x: calls.append(x.item()))
+    assert list(itertools.islice(prefetcher, 3)) == [None] * 3
+    assert calls == [0, 1, 2]
+    list(prefetcher)
+    assert calls == list(range(9))
+
+
+@pytest.mark.parametrize(
+    ("raised", "seen"),
+    [(KeyError, KeyError), (StopIteration, RuntimeError), (KeyboardInterrupt, KeyboardInterrupt)],
+)
+def test_its_error_takes_the_batchs_place(device, raised, seen):
+    def transform(batch):
+        if batch.add_(10).item() == 12:
+            raise raised
+        return batch
+
+    source = numbered(5)
+    batches = iter(Prefetcher(source, device, transform=transform))
+    assert numbers(itertools.islice(batches, 2)) == [10, 11]
+    with pytest.raises(seen):
+        next(batches)
+    assert (numbers(batches), numbers(source)) == ([13, 14], list(range(5)))
+
+
+def test_it_must_be_callable_and_hides_no_attribute_of_the_source():
+    class Source(list):
+        transform = "the source's"
+
+    assert Prefetcher(Source(), "cpu", transform=abs).transform == "the source's"
+    with pytest.raises(TypeError, match="transform must be callable"):
+        Prefetcher([], "cpu", transform="abs")
+
+
+@pytest.mark.gpu
+def test_it_overlaps_the_step_before():
+    done = []
+
+    def transform(batch):
+        batch = batch + 1
+        done.append(torch.cuda.current_stream().record_event())
+        return batch
+
+    batches = iter(Prefetcher(numbered(3), "cuda", transform=transform))
+    next(batches).item()
+    stalled = stall()
+    second = next(batches)
+    done[1].synchronize()
+    assert not stalled.query()
+    assert second.item() == 2
+
+
+@pytest.mark.gpu
+def test_it_sees_what_was_queued_before_the_loop():
+    mean = torch.zeros(1, device="cuda")
+    prefetcher = Prefetcher(numbered(2), "cuda", transform=lambda batch: batch + mean)
+    for epoch in (1, 2):
+        stall(milliseconds=100)
+        mean.fill_(epoch)
+        assert numbers(prefetcher) == [epoch, epoch + 1]
+
+
+class Opaque:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("holder", [SimpleNamespace, Opaque])
+@pytest.mark.parametrize("slow", ["transform", "step"])
+def test_its_results_are_safe_on_the_consumers_stream(holder, slow):
+    def transform(batch):
+        stall(milliseconds=10 * (slow == "transform"))
+        return holder(new=batch * 2, same=batch)
+
+    source = [torch.full((MIB,), float(k)) for k in range(12)]
+    means = []
+    for batch in Prefetcher(source, "cuda", transform=transform):
+        stall(milliseconds=10 * (slow == "step"))
+        means.append((batch.new + batch.same).mean())
+        del batch
+    assert numbers(means) == [3 * k for k in range(12)]
