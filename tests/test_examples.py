@@ -33,6 +33,9 @@ def test_the_detector_learns_the_same_with_and_without_the_prefetcher():
         ("lightning_detector", "final loss"),
         ("load_checkpoint", "weights equal: True"),
         ("save_in_background", "its step's weights: True"),
+        ("padded_text", "step 30"),
+        ("uint8_images", "step 30"),
+        ("cuda_graph", "learnt to add: True"),
         ("find_copies", "SplitHeads.forward"),
     ],
 )
