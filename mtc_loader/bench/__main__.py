@@ -21,6 +21,7 @@ from . import (
     own_loader,
     rivals,
     saves,
+    shaping,
     training,
     whole_jobs,
     workers,
@@ -35,6 +36,7 @@ SUITES = {
     "structures": copies.structures,
     "records": copies.records,
     "options": copies.options,
+    "shaping": shaping.shapes,
     "latency": costs.latency,
     "scaling": costs.scaling,
     "resources": costs.resources,
@@ -48,6 +50,7 @@ SUITES = {
 }
 NEED_A_GPU = {
     "download",
+    "shaping",
     "latency",
     "scaling",
     "resources",

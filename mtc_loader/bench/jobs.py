@@ -36,7 +36,7 @@ class Repeated(Dataset[Any]):
         return self._samples[index % len(self._samples)]
 
 
-def _trainer(model: nn.Module, loss_of: Callable[[Any], torch.Tensor]) -> Step:
+def trainer(model: nn.Module, loss_of: Callable[[Any], torch.Tensor]) -> Step:
     optimizer = torch.optim.AdamW(model.cuda().parameters(), 1e-5, fused=True)
 
     def step(batch: Any) -> None:
@@ -66,7 +66,7 @@ def graphs(size: int = 128) -> Job:
 
     model = gnn.GIN(9, 300, 5, 1, norm="batch_norm")
     data = Repeated([molecule(10 + index % 30) for index in range(999)], size * 150)
-    return Job(lambda: GraphLoader(data, size, **WORKERS), _trainer(model, loss_of))
+    return Job(lambda: GraphLoader(data, size, **WORKERS), trainer(model, loss_of))
 
 
 def volumes(size: int = 8) -> Job:
@@ -80,9 +80,13 @@ def volumes(size: int = 8) -> Job:
 
     dice = losses.DiceLoss(to_onehot_y=True, softmax=True)
     model = UNet(3, 1, 2, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2)
-    step = _trainer(model, lambda batch: dice(model(batch["image"]), batch["label"]))
+    step = trainer(model, lambda batch: dice(model(batch["image"]), batch["label"]))
     patches = Repeated([patch() for _ in range(8)], size * 70)
     return Job(lambda: data.DataLoader(patches, batch_size=size, **WORKERS), step)
+
+
+def photos() -> list[tuple[torch.Tensor, int]]:
+    return [(torch.randint(256, (3, 224, 224), dtype=torch.uint8), index) for index in range(200)]
 
 
 def images(size: int = 128) -> Job:
@@ -94,11 +98,8 @@ def images(size: int = 128) -> Job:
         return functional.cross_entropy(model(pixels), batch[1])
 
     model = resnet50().to(memory_format=torch.channels_last)
-    photos = [(torch.randint(256, (3, 224, 224), dtype=torch.uint8), index) for index in range(200)]
-    data = Repeated(photos, size * 70)
-    return Job(
-        lambda: DataLoader(data, size, **WORKERS), _trainer(model, loss_of), side_stream=True
-    )
+    data = Repeated(photos(), size * 70)
+    return Job(lambda: DataLoader(data, size, **WORKERS), trainer(model, loss_of), side_stream=True)
 
 
 def _pad_text(texts: list[torch.Tensor]) -> Any:
@@ -117,7 +118,7 @@ def text(size: int = 32) -> Job:
     draw = random.Random(0)
     texts = [torch.randint(1, 30_000, (32 * draw.randint(1, 8),)) for _ in range(999)]
     model = BertForSequenceClassification(BertConfig(num_hidden_layers=6))
-    step = _trainer(model, lambda batch: model(**batch).loss)
+    step = trainer(model, lambda batch: model(**batch).loss)
     data = Repeated(texts, size * 90)
     return Job(lambda: DataLoader(data, size, collate_fn=_pad_text, **WORKERS), step)
 
@@ -137,14 +138,14 @@ def detector(size: int = 4) -> Job:
         return torch.rand(3, 480 + 8 * (index % 4), 640), target
 
     model = retinanet_resnet50_fpn(weights_backbone=None, num_classes=10, min_size=480)
-    step = _trainer(model, lambda batch: torch.stack(list(model(*batch).values())).sum())
+    step = trainer(model, lambda batch: torch.stack(list(model(*batch).values())).sum())
     data = Repeated([scene(index) for index in range(16)], size * 48)
     return Job(lambda: DataLoader(data, size, collate_fn=_unzip, **WORKERS), step)
 
 
 def _perceptron() -> Step:
     model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
-    return _trainer(model, lambda batch: functional.cross_entropy(model(batch[0]), batch[1]))
+    return trainer(model, lambda batch: functional.cross_entropy(model(batch[0]), batch[1]))
 
 
 def tiny(size: int = 256) -> Job:

@@ -41,7 +41,7 @@ def race(bench: Bench, job: Job) -> dict[str, float]:
             RESIDENT: lambda: itertools.islice(itertools.cycle(ready), length),
         }
         laps = [
-            {name: _epoch(bench, batches(), job.step, length) for name, batches in ways.items()}
+            {name: epoch(bench, batches(), job.step, length) for name, batches in ways.items()}
             for _ in range(bench.rounds + 1)
         ]
     return {name: statistics.median(lap[name] for lap in laps[1:]) for name in ways}
@@ -77,7 +77,7 @@ def _one_ahead(loader: Iterable[Any], move: Step, stream: torch.cuda.Stream) -> 
     yield last
 
 
-def _epoch(bench: Bench, batches: Iterable[Any], step: Step, length: int) -> float:
+def epoch(bench: Bench, batches: Iterable[Any], step: Step, length: int) -> float:
     """The first third uses up what the workers had ready, and is not counted."""
     first, began = length // 3, 0.0
     for index, batch in enumerate(batches):
