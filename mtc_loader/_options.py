@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from ._extension import _C
+from ._paths import PADDED_SIZES
 
 MAX_DEPTH = 1024
 _LARGEST_SIZE = 1 << 40  # No array is larger, so a larger option means the same.
@@ -73,6 +74,8 @@ def casts(name: str, value: Any) -> torch.dtype | frozenset[tuple[Hashable, torc
             raise TypeError(f"{name} knows an array by its torch.dtype, and not by {key!r}")
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"{name}[{key!r}] must be a torch.dtype, got {dtype!r}")
+    if any(key is torch.int64 or not isinstance(key, torch.dtype) for key in rules):
+        rules[str(PADDED_SIZES)] = torch.int64  # A Padded that is copied again keeps its sizes.
     return frozenset(rules.items())
 
 

@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ import torch
 
 from . import _compat
 from ._options import positive_int
+from ._paths import PADDED_SIZES, PADDED_VALUES
 
 Side = Literal["left", "right"]
 #: A Pad's value, multiple_of and side.
@@ -122,6 +123,16 @@ def _flatten(padded: Padded) -> tuple[list[torch.Tensor], Side]:
 def _unflatten(children: Iterable[Any], side: Side) -> Padded:
     values, sizes = children
     return Padded(values, sizes, side)
+
+
+def open_padded(padded: Padded) -> tuple[list[Any], list[Any], Callable[[list[Any], Any], Any]]:
+    """For the walk. As in a Pad, `exclude` and `dtype` cannot name its parts."""
+    children, side = _flatten(padded)
+    return children, [PADDED_VALUES, PADDED_SIZES], functools.partial(_rebuild, side)
+
+
+def _rebuild(side: Side, children: list[Any], _device: object) -> Padded:
+    return _unflatten(children, side)
 
 
 def new_pad(tensors: list[Any], style: Style) -> Pad:

@@ -13,6 +13,15 @@ class Field(str):
     __slots__ = ()
 
 
+class QualifiedField(Field):
+    """Is spelled `Class.name`, so that no option that names a key of the user's matches it."""
+
+    __slots__ = ()
+
+
+PADDED_VALUES, PADDED_SIZES = QualifiedField("Padded.values"), QualifiedField("Padded.sizes")
+
+
 class Position:
     """An index among keys. It equals no number, so `exclude` never matches it."""
 
@@ -31,6 +40,8 @@ def format_path(root: str, keys: Iterable[Any]) -> str:
 
 
 def _format_step(key: Any) -> str:
+    if isinstance(key, QualifiedField):
+        return f".{key.partition('.')[2]}"
     if isinstance(key, Field):
         return f".{key}"
     return f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)}]"

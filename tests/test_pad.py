@@ -178,6 +178,26 @@ def test_a_padded_is_a_pytree_that_compiles_pickles_and_is_copied_again(device, 
     assert total(padded).tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("key", ["audio", "sizes", torch.int64])
+def test_a_padded_that_is_copied_again_keeps_its_sizes_whatever_is_cast(device, way, key):
+    batch = {"audio": Pad([torch.ones(1601), torch.ones(3)])}
+    rules = {key: torch.bfloat16}
+    once = send(batch, device, way, dtype=rules)["audio"]
+    twice = send(start_copy(batch, "cpu").get(), device, way, dtype=rules)["audio"]
+    assert twice.lengths.tolist() == [1601, 3]
+    assert_same([twice.values, twice.sizes], [once.values, once.sizes])
+
+
+@pytest.mark.parametrize("name", ["values", "sizes"])
+def test_excluding_a_key_of_the_same_name_leaves_no_part_of_out_stale(device, way, name):
+    out = Padded(torch.zeros(1, 2, device=device), torch.zeros(1, 1, device=device).long())
+    batch = {"audio": Pad([torch.ones(2)]), name: torch.ones(1)}
+    send(batch, device, way, out={"audio": out}, exclude=[name])
+    assert (out.values.tolist(), out.sizes.tolist()) == ([[1, 1]], [[2]])
+    with pytest.raises(ValueError, match=r"batch\.values: the shape"):
+        send(Pad([torch.ones(3)]), device, way, out=out)
+
+
 @pytest.mark.gpu
 def test_padded_batches_outlast_a_stalled_consumer():
     batches = [Pad([torch.full((size,), float(k)) for size in (5, MIB)], k) for k in range(12)]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from .._extension import _C
-from .._padding import Pad
+from .._padding import Pad, Padded, open_padded
 from . import libraries, records, registered, standard
 from .protocol import Opener
 
@@ -66,6 +66,8 @@ def classify_for_walk(cls: type, in_worker: bool) -> _C.Treatment | _C.Record | 
 def classify(cls: type, in_worker: bool = False) -> _C.Treatment | Opener:
     if registered.owner_of(cls):
         return registered.open_registered
+    if cls is Padded:
+        return open_padded
     if cls is np.ndarray or cls is np.memmap:
         return _C.Treatment.NUMPY
     if issubclass(cls, (torch.nn.Module, torch.Size, np.ndarray, np.generic, str, bytes)):
