@@ -1,12 +1,13 @@
 """`transform=` gives what calling it at the top of the loop's body gives."""
 
 import itertools
+import pickle
 import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
-from support import MIB, assert_same, numbered, numbers, stall, worker_loader
+from support import MIB, assert_same, library, numbered, numbers, stall, worker_loader
 
 from mtc_loader import Prefetcher
 
@@ -52,6 +53,35 @@ def test_its_error_takes_the_batchs_place(device, raised, seen):
     with pytest.raises(seen):
         next(batches)
     assert (numbers(batches), numbers(source)) == ([13, 14], list(range(5)))
+
+
+@pytest.mark.parametrize("fault", [KeyError, StopIteration, ValueError])
+def test_around_a_loader_that_looks_ahead_an_error_costs_only_its_own_batch(device, fault):
+    def transform(batch):
+        if batch == 2 and fault is not ValueError:
+            raise fault
+        return batch.repeat(2) if batch == 2 else batch  # It does not fit out.
+
+    loader = library("accelerate.data_loader").DataLoaderShard(torch.arange(5), batch_size=1)
+    out = torch.zeros(1, device=device)
+    batches = iter(Prefetcher(loader, device, transform=transform, out=out))
+    assert [next(batches).item(), next(batches).item()] == [0, 1]
+    with pytest.raises(RuntimeError if fault is StopIteration else fault):
+        next(batches)
+    assert [batch.item() for batch in batches] == [3, 4]
+
+
+def test_a_loader_that_splits_batches_does_not_split_what_it_returns(device):
+    loader = library("accelerate.data_loader").DataLoaderDispatcher(torch.arange(4), batch_size=2)
+    prefetcher = Prefetcher(loader, device, transform=lambda x: [x, x.repeat(2), x.sum()])
+    assert [(y.tolist(), z.item()) for _, y, z in prefetcher] == [([0, 1] * 2, 1), ([2, 3] * 2, 5)]
+
+
+def test_around_a_wrapping_loader_it_survives_pickling(device):
+    loader = library("accelerate.data_loader").DataLoaderShard(torch.arange(3), batch_size=1)
+    prefetcher = pickle.loads(pickle.dumps(Prefetcher(loader, device, transform=torch.neg)))
+    assert b"last_steps" not in pickle.dumps(prefetcher)
+    assert [batch.item() for batch in prefetcher] == [0, -1, -2]
 
 
 def test_it_must_be_callable_and_hides_no_attribute_of_the_source():

@@ -12,7 +12,9 @@ class AccelerateAdapter(Adapter):
         cls = loaded("accelerate.data_loader", "DataLoaderAdapter")
         # Its `__class__` claims to be the inner loader's.
         if cls and issubclass(type(source), cls) and "base_dataloader" in vars(source):
-            return Wrapping("base_dataloader", "device")
+            dispatcher = loaded("accelerate.data_loader", "DataLoaderDispatcher")
+            regroups = bool(dispatcher) and issubclass(type(source), dispatcher)
+            return Wrapping("base_dataloader", "device", regroups)
         return None
 
     def before_iter(self, source: object) -> bool:

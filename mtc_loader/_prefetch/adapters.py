@@ -9,6 +9,8 @@ class Wrapping(NamedTuple):
 
     inner: str
     device: str
+    #: Whether it joins and splits its inner loader's batches.
+    regroups: bool = False
 
 
 class Adapter:

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import torch
 from typing_extensions import Unpack
 
-from .._copy import write_out
 from .._devices import DeviceLike, resolve_device
 from .._options import PrefetchOptions, Settings, check, takes
 from .adapters import ADAPTERS, Adapter, iterate_around, register, wrapping_of
+from .last_steps import LastSteps
 from .pipeline import Pipeline
 from .restarts import starts_afresh
 from .stats import PrefetchStats
@@ -32,7 +32,7 @@ class Prefetcher:
     __source: Any
     __pipeline: Pipeline
     __inner: "Prefetcher | None"
-    __out: Any
+    __last_steps: LastSteps | None
 
     @takes(PrefetchOptions)
     def __init__(
@@ -50,8 +50,8 @@ class Prefetcher:
         _set_up(self, source, resolve_device(device), settings)
 
     def __getstate__(self) -> tuple[Any, Settings]:
-        options = {"device": self.__pipeline.device, **self.__pipeline.settings, "out": self.__out}
-        return self.__source, options
+        options = {"device": self.__pipeline.device, **self.__pipeline.settings}
+        return self.__source, options | (self.__last_steps.given if self.__last_steps else {})
 
     def __setstate__(self, state: tuple[Any, Settings]) -> None:
         source, options = state[0], dict(state[1])
@@ -62,14 +62,10 @@ class Prefetcher:
         source, pipeline = self.__source, self.__pipeline
         if self.__inner is not None and (wrapping := wrapping_of(source)):
             batches = iterate_around(source, wrapping, self.__inner)
-            return batches if self.__out is None else self.__written(batches)
+            # Unlike a generator, a map goes on after an error.
+            return batches if self.__last_steps is None else map(self.__last_steps.finish, batches)
         trials = [] if pipeline.is_inner else [each.before_iter(source) for each in ADAPTERS]
         return _Deferred(pipeline) if any(trials) else pipeline.begin()
-
-    def __written(self, batches: Iterator[Any]) -> Iterator[Any]:
-        settings = self.__pipeline.settings | {"out": self.__out}
-        for batch in batches:
-            yield write_out(batch, self.__pipeline.device, settings)
 
     def __len__(self) -> int:
         return len(self.__source)
@@ -112,11 +108,13 @@ def _set_up(prefetcher: Prefetcher, source: Any, device: torch.device, settings:
     own = vars(prefetcher)
     # It comes first, so that the pipeline is the last to let go of it. See Source.__del__.
     own["_Prefetcher__source"] = source
-    own["_Prefetcher__out"] = settings["out"]
+    own["_Prefetcher__last_steps"] = None
     if wrapping := wrapping_of(source):
-        # The wrapping loader asks for the state after every batch, and keeps it. It also takes
-        # each batch before it yields the last, so `out` is written after it.
-        tracking = settings | {"track_state": True, "out": None}
+        # The wrapping loader asks for the state after every batch, and keeps it.
+        tracking = settings | {"track_state": True}
+        if settings["transform"] is not None or settings["out"] is not None:
+            steps = own["_Prefetcher__last_steps"] = LastSteps(wrapping, device, settings)
+            tracking |= steps.inner
         inner = inner_prefetcher(getattr(source, wrapping.inner), device, tracking)
         own.update(_Prefetcher__inner=inner, _Prefetcher__pipeline=pipeline_of(inner))
         return
