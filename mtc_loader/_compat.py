@@ -65,8 +65,8 @@ def _has_stock_method(instance: object, name: str) -> bool:
 def pytree() -> Any:
     """PyTorch's registry of containers, or None."""
     module = _find(torch.utils, "_pytree")
-    names = ("SUPPORTED_NODES", "GetAttrKey", "MappingKey", "tree_map_only", "register_pytree_node")
-    return module if _has(module, *names) else None
+    names = ("SUPPORTED_NODES", "GetAttrKey", "MappingKey", "register_pytree_node")
+    return module if _has(module, *names, "tree_map", "tree_map_only") else None
 
 
 def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
@@ -348,6 +348,12 @@ def combined_loader(loop: object) -> Any:
 
 def after_transfer(module: object, batch: Any, dataloader_idx: int) -> Any:
     return _find(module, "_call_batch_hook")("on_after_batch_transfer", batch, dataloader_idx)
+
+
+def loaders_in_step(trainer: object) -> Any:
+    """The running loop's loaders, in the structure of its batches. None if they take turns."""
+    combined = combined_loader(_find(trainer, "_active_loop"))
+    return None if combining_mode(combined) in (None, "sequential") else combined.iterables
 
 
 def combining_mode(combined: object) -> str | None:

@@ -296,3 +296,27 @@ def test_where_it_would_stand_aside_a_transform_is_an_error(device):
 
     with pytest.raises(RuntimeError, match=r"cannot apply .* transfer_batch_to_device"):
         trainer_for(device, [PrefetchCallback(transform=abs)]).fit(Model(), shuffled())
+
+
+@pytest.mark.parametrize("mode", ["max_size", "max_size_cycle"])
+def test_a_hook_does_not_change_that_each_loaders_batch_is_shaped_alone(device, mode):
+    class Hooked(Recorder):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch
+
+    seen = []
+    for model in (Recorder(), Hooked()):
+        loaders = CombinedLoader({"long": shuffled(6), "short": [shuffled(2)]}, mode)
+        callback = PrefetchCallback(dtype={"long": torch.bool}, transform=lambda x: x * 2)
+        trainer_for(device, [callback], max_epochs=1).fit(model, loaders, [shuffled(2)] * 2)
+        seen.append(model.seen)
+    assert seen[0] == seen[1]
+
+
+def test_a_hook_that_merges_the_loaders_batches_before_a_transform_is_an_error(device):
+    class Model(Recorder):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return torch.cat(batch)
+
+    with pytest.raises(ValueError, match="must keep the structure"):
+        trainer_for(device, [PrefetchCallback(transform=abs)]).fit(Model(), [shuffled()] * 2)

@@ -17,6 +17,10 @@ from .lightning import PACKAGES
 
 _ABSENT = object()
 _UNCOUNTED = "The loader is read on demand: Lightning does not say how many batches it will take."
+_REGROUPED = (
+    "PrefetchCallback applies dtype and transform to the batch of each loader, so "
+    "on_before_batch_transfer must keep the structure in which the loaders are combined."
+)
 _SHAPING = ("dtype", "transform", "out")
 
 
@@ -222,13 +226,29 @@ class Run:
         if arrived is _ABSENT or device is not None:
             return original(batch, device, dataloader_idx)
         if not self._arrival_is_moved:
-            batch = self._move(batch, self._late_spec)
-            if (transform := self._all_settings["transform"]) is not None:
-                batch = transform(batch)
+            batch = self._shape_each(batch)
         elif batch is not arrived:
             batch = self._move(batch, self._moving_spec)
         batch = write_out(batch, self._device, self._all_settings)
         return _compat.after_transfer(self._trainer.lightning_module, batch, dataloader_idx)
+
+    def _shape_each(self, batch: Any) -> Any:
+        """As prefetchers would have: `dtype` and `transform` see one loader's batch at a time."""
+        if all(self._all_settings[name] is None for name in ("dtype", "transform")):
+            return self._shape(batch)
+        loaders, pytree = _compat.loaders_in_step(self._trainer), _compat.pytree()
+        if loaders is None or pytree is None:
+            return self._shape(batch)
+        try:
+            pytree.tree_map(lambda _loader, _part: None, loaders, batch)
+        except ValueError as error:
+            raise ValueError(_REGROUPED) from error
+        # A loader that has ended before the others gives None.
+        return pytree.tree_map(lambda _, x: x if x is None else self._shape(x), loaders, batch)
+
+    def _shape(self, batch: Any) -> Any:
+        batch, transform = self._move(batch, self._late_spec), self._all_settings["transform"]
+        return batch if transform is None else transform(batch)
 
     def _move(self, batch: Any, spec: _C.Spec) -> Any:
         return _C.copy_batch(batch, spec, True, False, cuda_is_usable(self._device)).take()
