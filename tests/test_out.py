@@ -72,6 +72,23 @@ def test_a_batch_is_padded_cast_transformed_and_written_in_that_order(device, wa
     assert out.lengths.tolist() == [1, 2]
 
 
+class Hiding:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def to(self, device):
+        return Hiding(self.tensor.to(device))
+
+
+def test_what_out_cannot_take_is_refused(device):
+    out = torch.zeros(2, device=device)
+    with pytest.raises(ValueError, match="register_container"):
+        start_copy(Hiding(torch.ones(2)), device, out=Hiding(out))
+    with pytest.raises(ValueError, match="detach it"):
+        start_copy(torch.ones(2, requires_grad=True), device, out=out)
+    assert (out.any(), out.requires_grad) == (False, False)
+
+
 def bad_outs(device):
     row = torch.zeros(8, device=device)
     with torch.inference_mode():
@@ -86,6 +103,8 @@ def bad_outs(device):
         r'"b"\]\[0\]: .* overlaps': [row[:1].expand(2)],
         r'"b"\]\[0\]: .* requires a gradient': [row[:2].clone().requires_grad_()],
         r'"b"\]\[0\]: .* inference mode': [frozen],
+        r'"b"\]\[0\]: .* conjugate': [row[:2].cfloat().conj()],
+        r'"b"\]: .* register_container': Hiding(row[:2]),
     }
 
 

@@ -53,10 +53,14 @@ void check(const at::TensorBase& from, const at::TensorBase& into, c10::Device d
   require(into.layout() == c10::kStrided && from.layout() == c10::kStrided && !into.is_nested() &&
               !from.is_nested(),
           "only dense tensors can be written to out");
+  require(!from.is_quantized() && !into.is_quantized(), "out takes no quantized tensor");
+  require(!into.is_conj() && !into.is_neg(), "out's tensor is a conjugate or negative view");
   require(from.sizes() == into.sizes(), "the shape is ", from.sizes(), ", but out's is ",
           into.sizes());
   require(!into.requires_grad() || !c10::GradMode::is_enabled(),
           "out's tensor requires a gradient");
+  require(!from.requires_grad() || !c10::GradMode::is_enabled(),
+          "this requires a gradient, which out cannot carry; detach it");
   require(!into.is_inference() || c10::InferenceMode::is_enabled(),
           "out's tensor was made in inference mode, and cannot be written outside it");
 }
@@ -67,7 +71,6 @@ bool is_raw_copy(const Pair& pair) {
     const at::TensorBase& tensor = tensor_of(object.ptr());
     return is_tensor_or_parameter(object.ptr()) && tensor.is_cuda() && has_plain_storage(tensor) &&
            std::cmp_less_equal(tensor.dim(), kMaxRank) &&
-           !(tensor.requires_grad() && c10::GradMode::is_enabled()) &&
            reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % tensor.itemsize() == 0;
   };
   const at::TensorBase& from = tensor_of(pair.from.ptr());

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "python/errors.h"
+#include "python/scalars.h"
 #include "python/tensor_object.h"
 
 namespace mtc {
@@ -12,6 +13,12 @@ namespace {
 bool is_tensor(const Node& node) {
   return node.kind == NodeKind::kObject &&
          PyObject_TypeCheck(node.object.ptr(), tensor_type()) != 0;
+}
+
+bool moves_itself(const Node& node) {
+  return node.kind == NodeKind::kObject && !is_tensor(node) &&
+         !is_builtin_scalar(node.object.ptr()) &&
+         py::hasattr(py::type::handle_of(node.object), "to");
 }
 
 // A tree, with what lies under each node.
@@ -113,6 +120,13 @@ class Pairing {
 }  // namespace
 
 std::vector<Pair> pair_up(const Tree& batch, const Tree& out) {
+  for (size_t index = 0; index < out.nodes().size(); ++index) {
+    if (moves_itself(out.nodes()[index])) {
+      Indexed(out).refuse(
+          index,
+          "out's object here hides its tensors; describe its class with register_container()");
+    }
+  }
   return Pairing(batch, out).run();
 }
 
