@@ -12,6 +12,7 @@ add_executable(mtc_tests
   failure_test.cpp
   fake_gpu.cpp
   flow_test.cpp
+  placer_test.cpp
   plan_test.cpp
   seams_test.cpp
   slot_file_test.cpp
