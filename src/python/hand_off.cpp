@@ -39,8 +39,8 @@ std::vector<OutlineNode> block_outline(const Tree& tree, py::list& objects) {
 
 // Whether walking or rebuilding the slot's batch may.
 bool runs_python(Slot& slot, const py::list& objects) {
-  const auto is_scalar = [](py::handle object) { return is_builtin_scalar(object.ptr()); };
-  if (std::all_of(objects.begin(), objects.end(), is_scalar)) {
+  const std::span items(PySequence_Fast_ITEMS(objects.ptr()), objects.size());
+  if (std::ranges::all_of(items, is_builtin_scalar)) {
     return false;
   }
   const Mapping& memory = slot.memory();
@@ -48,8 +48,8 @@ bool runs_python(Slot& slot, const py::list& objects) {
   return std::ranges::any_of(block.outline(), [&](const OutlineNode& node) {
     const auto kind = static_cast<NodeKind>(node.kind);
     const bool is_record = kind == NodeKind::kNamedTuple || kind == NodeKind::kDataclass;
-    return (node.key != kNoObject && !is_scalar(objects[node.key])) ||
-           (has_object(kind) && !is_record && !is_scalar(objects[node.object]));
+    return (node.key != kNoObject && !is_builtin_scalar(items[node.key])) ||
+           (has_object(kind) && !is_record && !is_builtin_scalar(items[node.object]));
   });
 }
 
