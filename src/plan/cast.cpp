@@ -116,6 +116,19 @@ Loop loop_for(c10::ScalarType from_type, c10::ScalarType into_type) {
   return from < kTypes && into < kTypes ? loops.at((from * kTypes) + into) : nullptr;
 }
 
+// The hardware prefetcher follows one stream a page. So while a group of pages is read in order,
+// the next group's are asked for side by side.
+void prefetch_for(const std::byte* line) {
+  constexpr uintptr_t kPages = 8;
+  constexpr uintptr_t kPage = 4 * kKiB;
+  constexpr uintptr_t kGroup = kPages * kPage;
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(line) + kGroup;
+  const uintptr_t index = ahead % kGroup / kCacheLine;
+  const uintptr_t address =
+      (ahead / kGroup * kGroup) + (index % kPages * kPage) + (index / kPages * kCacheLine);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 1);  // NOLINT(*-int-to-ptr)
+}
+
 // We go through a float, and so round twice. These values show whether this torch does too.
 bool torch_rounds_twice() {
   constexpr double kLost = 0x1p-40;
@@ -167,15 +180,13 @@ void cast(c10::ScalarType from_type, const std::byte* from, c10::ScalarType into
   set_mode(mode & ~kFlushes);
   const auto restore = c10::make_scope_exit([&] { set_mode(mode); });
 #endif
-  // The hardware prefetcher stops at the end of each page.
   constexpr int64_t kAtOnce = 256;
-  constexpr int64_t kLead = 8 * kKiB;
   const Loop loop = loop_for(from_type, into_type);
   const auto from_step = static_cast<int64_t>(c10::elementSize(from_type)) * kAtOnce;
   const auto into_step = static_cast<int64_t>(c10::elementSize(into_type)) * kAtOnce;
   for (; count > kAtOnce; count -= kAtOnce, from += from_step, into += into_step) {
     for (int64_t at = 0; at < from_step; at += kCacheLine) {
-      __builtin_prefetch(from + kLead + at, 0, 1);
+      prefetch_for(from + at);
     }
     loop(from, into, kAtOnce);
   }

@@ -186,7 +186,7 @@ void copy_flat(std::byte* into, const std::byte* from, int64_t bytes, Stores sto
     cast(source.dtype, source.flat ? source.data + (at * size) : gathered.data(), leaf.dtype,
          bypasses_cache ? converted.data() : into, count);
     if (bypasses_cache) {
-      copy_flat(into, converted.data(), bytes, stores);
+      stream_copy(into, converted.data(), bytes);
     }
     into += bytes;
   }
