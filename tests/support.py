@@ -35,7 +35,8 @@ def _import_error(name):
 
 def library(name):
     """Skips the test where the library is missing, or was not made for the installed torch."""
-    if error := _import_error(name):
+    # A package that fails to import can leave some of its modules behind.
+    if error := _import_error(name.partition(".")[0]) or _import_error(name):
         pytest.skip(f"{name} cannot be imported: {error}")
     return sys.modules[name]
 
