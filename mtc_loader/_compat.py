@@ -356,11 +356,6 @@ def loaders_in_step(trainer: object) -> Any:
     return None if combining_mode(combined) in (None, "sequential") else combined.iterables
 
 
-def logging_step(trainer: Any) -> int:
-    """Loggers count the batches that stepped. `global_step` counts every optimizer's steps."""
-    return int(_find(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
-
-
 def combining_mode(combined: object) -> str | None:
     return _find(combined, "_mode")  # type: ignore[no-any-return]
 

@@ -81,7 +81,7 @@ class PrefetchCallback(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._run is not None:
-            self._run.log_wait(every=1, is_over=True)
+            self._run.log_wait(every=1)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """After a run, or after its error, Lightning asks the bare loaders, which are ahead."""

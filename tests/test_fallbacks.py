@@ -196,15 +196,6 @@ def test_the_callback(take_away, recwarn, name):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_loggers_step(take_away):
-    trainer = pytest.importorskip("lightning").Trainer(accelerator="cpu", **QUIET)
-    trainer.fit_loop.epoch_loop._batches_that_stepped = 5
-    assert _compat.logging_step(trainer) == 5
-    take_away("_batches_that_stepped")
-    assert _compat.logging_step(trainer) == trainer.global_step == 0
-
-
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "name", ["_check_dataloader_iterable", "_prepare_dataloader", "_requires_distributed_sampler"]
 )

@@ -219,7 +219,7 @@ def test_the_wait_is_logged(device, tmp_path):
     trainer.fit(Recorder(), shuffled())
     with Path(logger.log_dir, "metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert [row["step"] for row in rows] == ["4", "9", "11"]
+    assert [row["step"] for row in rows] == ["5", "10", "12"]
     assert all(float(row["prefetch/wait_ms"]) > 0 for row in rows)
 
 
@@ -320,28 +320,3 @@ def test_a_hook_that_merges_the_loaders_batches_before_a_transform_is_an_error(d
 
     with pytest.raises(ValueError, match="must keep the structure"):
         trainer_for(device, [PrefetchCallback(transform=abs)]).fit(Model(), [shuffled()] * 2)
-
-
-def test_the_wait_is_logged_on_the_step_axis_of_the_other_metrics(tmp_path):
-    class TwoOptimizers(Recorder):
-        def __init__(self):
-            super().__init__()
-            self.automatic_optimization = False
-
-        def training_step(self, batch):
-            for optimizer in self.optimizers():
-                optimizer.step()
-            self.log("loss", self.note(batch))
-
-        def configure_optimizers(self):
-            return [torch.optim.SGD(self.parameters(), lr=0.01) for _ in range(2)]
-
-    logger, steps = pl.loggers.CSVLogger(tmp_path), {"loss": [], "prefetch/wait_ms": []}
-    logger.log_metrics = lambda metrics, step: [
-        steps[x].append(step) for x in metrics.keys() & steps
-    ]
-    options = {"logger": logger, "log_every_n_steps": 4, "max_epochs": 1}
-    trainer_for(torch.device("cpu"), [PrefetchCallback()], **options).fit(
-        TwoOptimizers(), shuffled(20)
-    )
-    assert steps == {"loss": [3, 7], "prefetch/wait_ms": [3, 7, 9]}

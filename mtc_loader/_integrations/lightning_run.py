@@ -110,8 +110,7 @@ class Run:
             if (snapshot := pipeline.snapshot) and snapshot.error is None
         }
 
-    def log_wait(self, every: int, is_over: bool = False) -> None:
-        """Once the run `is_over`, Lightning has counted its last step."""
+    def log_wait(self, every: int) -> None:
         trainer = self._trainer
         combined = _compat.combined_loader(trainer.fit_loop)
         ours = [loader for loader in combined.flattened if self._is_ours(loader)]
@@ -124,9 +123,8 @@ class Run:
         if every > 0 and new_batches >= every:
             wait_ms = 1000 * (seconds - self._logged[1]) / new_batches
             self._logged = (batches, seconds)
-            step = max(_compat.logging_step(trainer) - is_over, 0)
             for logger in trainer.loggers:
-                logger.log_metrics({"prefetch/wait_ms": wait_ms}, step=step)
+                logger.log_metrics({"prefetch/wait_ms": wait_ms}, step=trainer.global_step)
 
     def _patch(self, owner: object, name: str, method: Callable[..., Any]) -> None:
         self._undo.append((owner, name, vars(owner).get(name, _ABSENT)))

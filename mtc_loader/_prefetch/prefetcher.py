@@ -43,13 +43,10 @@ class Prefetcher:
         Args:
             source: Any iterable, such as a DataLoader.
             device: The target. None is the current CUDA device, or the CPU where there is none.
-                For a loader that a framework has prepared, it is the device that the loader has.
         """
         if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
             raise TypeError(f"source must be iterable, got {type(source).__name__}")
         settings = check(PrefetchOptions, options, "Prefetcher")
-        if device is None and (wrapping := wrapping_of(source)):
-            device = getattr(source, wrapping.device, None)
         _set_up(self, source, resolve_device(device), settings)
 
     def __getstate__(self) -> tuple[Any, Settings]:
