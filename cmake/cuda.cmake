@@ -23,7 +23,8 @@ foreach(name copy_ranges place)
   target_sources(_C PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
 endforeach()
 
-target_sources(_C PRIVATE src/device/cuda/cuda_device.cpp src/device/cuda/pool_watch.cpp)
+target_sources(_C PRIVATE src/device/cuda/cuda_device.cpp src/device/cuda/pool_watch.cpp
+    src/device/cuda/staging_memory.cpp)
 target_include_directories(_C SYSTEM PRIVATE ${cuda_include})
 target_link_libraries(_C PRIVATE ${c10_cuda_LIBRARY} ${torch_cuda_LIBRARY} ${cudart})
 

@@ -16,6 +16,7 @@
 #include "device/cuda/place.h"
 #include "device/cuda/pool_watch.h"
 #include "device/cuda/scope.h"
+#include "device/cuda/staging_memory.h"
 #include "plan/limits.h"
 
 namespace mtc {
@@ -139,9 +140,7 @@ class CudaDevice final : public Device {
 
   c10::DataPtr allocate_staging(int64_t bytes) override {
     const Scope scope(index_);
-    void* data = nullptr;
-    check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable), "allocate pinned staging memory");
-    return {data, data, [](void* block) { cudaFreeHost(block); }, c10::kCPU};
+    return allocate_staging_memory(bytes);
   }
 
   c10::Storage allocate_pinned_result(int64_t bytes) override {
