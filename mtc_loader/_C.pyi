@@ -8,7 +8,13 @@ tbb_version: str
 
 class Spec:
     def __init__(
-        self, device: torch.device, always_copy: bool, options: dict[str, Any], /, pins: bool = ...
+        self,
+        device: torch.device,
+        always_copy: bool,
+        options: dict[str, Any],
+        /,
+        pins: bool = ...,
+        classify: Callable[[type, bool], Any] | None = ...,
     ) -> None: ...
 
 class Treatment:
@@ -176,6 +182,7 @@ def unpack_slot(slot: Slot, objects: list[Any], spec: Spec, pin_results: bool, /
 def copy_file(
     fd: int, arrays: list[tuple[int, torch.dtype, Sequence[int]]], spec: Spec, /
 ) -> Copy: ...
+def fill_from_file(fd: int, places: list[tuple[int, torch.Tensor]], spec: Spec, /) -> Copy: ...
 def copy_state(
     state: Any, earlier: Any, copy_other: Callable[[Any, Any, dict[int, Any]], Any], /
 ) -> Any: ...

@@ -213,6 +213,30 @@ def wrap_worker_queue(iterator: Any, wrapper: type) -> Any:
     return queue
 
 
+class Workers(NamedTuple):
+    """Those of a StatefulDataLoader, which unpickle what is put in their queues of tasks."""
+
+    processes: list[Any]
+    tasks: list[Any]
+    #: The thread that receives their results and pins them, if there is one.
+    pinner: Any
+
+
+def stateful_workers(iterator: object) -> Workers | None:
+    is_known = type(iterator) is loaded(_STATEFUL_LOADER, "_StatefulMultiProcessingDataLoaderIter")
+    if not is_known or not workers_are_processes(iterator) or not _has(iterator, "_index_queues"):
+        return None
+    paths = ("_workers", "_index_queues", "_pin_memory_thread")
+    return Workers(*(_find(iterator, path) for path in paths))
+
+
+def is_signal(result: object) -> bool:
+    """Whether a worker has sent it in place of a batch."""
+    worker = _find(torch.utils.data, "_utils.worker")
+    kinds = _find(worker, "ExceptionWrapper"), _find(worker, "_IterableDatasetStopIteration")
+    return None in kinds or isinstance(result, kinds)
+
+
 def pipe_of(queue: object) -> Any:
     """The connection that a queue between processes reads from, or None."""
     return _find(queue, "_reader") if type(queue) is multiprocessing.queues.Queue else None
@@ -311,16 +335,37 @@ def fabric_attributes(loader: object) -> tuple[str, str] | None:
     return None
 
 
-def loader_set_up_steps(package: str) -> tuple[list[tuple[Any, str]], tuple[Any, str]] | None:
-    """Two steps of a Trainer, as owners and names: the trial `iter()`, and adding a sampler.
+class SetUpSteps(NamedTuple):
+    """What a Trainer does with a loader before any hook sees it, as owners and names."""
 
-    The first takes `(loader, ...)`, and the second `(connector, loader, ...)`.
-    """
+    #: The trial `iter()`. It takes `(loader, ...)`.
+    trials: list[tuple[Any, str]]
+    #: It adds a sampler where one is needed, and takes `(connector, loader, ...)`.
+    preparing: tuple[Any, str]
+    #: It makes a loader with another sampler, and takes `(loader, ...)`.
+    rebuilding: tuple[Any, str]
+
+
+def loader_set_up_steps(package: str) -> SetUpSteps | None:
     loops = [sys.modules.get(f"{package}.loops.{kind}_loop") for kind in _LOOP_KINDS]
-    connector = loaded(f"{package}.trainer.connectors.data_connector", "_DataConnector")
-    trial, prepare = "_check_dataloader_iterable", "_prepare_dataloader"
-    if all(_has(loop, trial) for loop in loops) and _has(connector, prepare, _NEEDS_SAMPLER):
-        return [(loop, trial) for loop in loops], (connector, prepare)
+    module = sys.modules.get(f"{package}.trainer.connectors.data_connector")
+    connector = _find(module, "_DataConnector")
+    trial, prepare, update = (
+        "_check_dataloader_iterable",
+        "_prepare_dataloader",
+        "_update_dataloader",
+    )
+    is_known = _has(connector, prepare, _NEEDS_SAMPLER) and _has(module, update)
+    if is_known and all(_has(loop, trial) for loop in loops):
+        return SetUpSteps([(loop, trial) for loop in loops], (connector, prepare), (module, update))
+    return None
+
+
+def sampler_inside(sampler: object) -> Any:
+    """What one of Lightning's wrappers passes on, or None."""
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        if type(sampler) is loaded(f"{package}.overrides.distributed", "_IndexBatchSamplerWrapper"):
+            return _find(sampler, "_batch_sampler")
     return None
 
 
@@ -334,11 +379,21 @@ def loops_of(trainer: Any) -> list[Any]:
     return [fit, *evaluations, trainer.predict_loop]
 
 
+#: The fit loop calls this once it has its loaders, just before it makes their iterators.
+BEFORE_FIT_ITERATES = "_load_combined_loader_states"
+
+
 def can_follow(trainer: Any) -> bool:
-    """Whether `combined_loader` and `after_transfer` work for this Trainer."""
+    """Whether `combined_loader`, `after_transfer` and `BEFORE_FIT_ITERATES` work for this one."""
     loops = loops_of(trainer)
-    hooks = _has(trainer.lightning_module, "_call_batch_hook")
-    return hooks and all(_has(loop, "_combined_loader") for loop in loops)
+    hooks = _has(trainer.lightning_module, "_call_batch_hook", "_apply_batch_transfer_handler")
+    has_loaders = all(_has(loop, "_combined_loader", "setup_data") for loop in loops)
+    return hooks and has_loaders and _has(trainer.fit_loop, BEFORE_FIT_ITERATES)
+
+
+def running_iterators(combined: object) -> list[Any]:
+    """The list in which a CombinedLoader keeps the iterators of the epoch that it has begun."""
+    return _find(combined, "_iterator.iterators", [])  # type: ignore[no-any-return]
 
 
 def combined_loader(loop: object) -> Any:
@@ -356,6 +411,11 @@ def loaders_in_step(trainer: object) -> Any:
     return None if combining_mode(combined) in (None, "sequential") else combined.iterables
 
 
+def logging_step(trainer: Any) -> int:
+    """Loggers count the batches that stepped. `global_step` counts every optimizer's steps."""
+    return int(_find(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
+
+
 def combining_mode(combined: object) -> str | None:
     return _find(combined, "_mode")  # type: ignore[no-any-return]
 
@@ -364,3 +424,17 @@ def fetched_in_epoch(loop: object, training: bool) -> int | None:
     """How many batches the loop has taken from its CombinedLoader."""
     path = "_data_fetcher.fetched" if training else "_combined_loader._iterator._idx"
     return _find(loop, path)  # type: ignore[no-any-return]
+
+
+# Hugging Face's Trainer
+
+#: The methods that get a batch before the Trainer's own code has moved it.
+TRAINERS_MOVERS = (
+    *("get_batch_samples", "training_step", "prediction_step", "evaluation_loop"),
+    *("_prepare_inputs", "_prepare_input"),
+)
+
+
+def method_of(owner: object, name: str) -> Any:
+    """The function behind a method, or None."""
+    return _find(owner, f"{name}.__func__", _find(owner, name))

@@ -2,17 +2,22 @@
 
 import functools
 import threading
-from typing import Any
+from typing import Any, Generic, overload
 
+import numpy as np
 import torch
-from typing_extensions import Unpack
+from typing_extensions import TypeVar, Unpack
 
 from ._devices import DeviceLike, cuda_is_usable, resolve_device
 from ._extension import _C
 from ._options import Options, Settings, casts, check, key_set, takes
+from ._padding import Pad
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True, default=Any)
 
 
-class AsyncCopyHandle:
+class AsyncCopyHandle(Generic[T_co]):
     """A copy under way, from `start_copy`. Dropping it unread is safe."""
 
     __slots__ = ("__weakref__", "_copy", "_lock")
@@ -25,13 +30,14 @@ class AsyncCopyHandle:
         """Whether the copy is complete. Never blocks, and raises a failed copy's error."""
         return self._copy.ready()
 
-    def get(self) -> Any:
+    def get(self) -> T_co:
         """Waits for the copy and returns the structure, ready for use on the current stream.
 
         From then on the inputs may be changed. Every call returns the same object.
         """
         with self._lock:
-            return self._copy.get()
+            result: T_co = self._copy.get()
+        return result
 
 
 @functools.lru_cache(maxsize=256, typed=True)
@@ -46,6 +52,24 @@ def write_out(batch: Any, device: torch.device, settings: Settings) -> Any:
     return _C.write_out(batch, settings["out"], device, settings["exclude"])
 
 
+@overload
+def start_copy(
+    data: Pad | np.ndarray[Any, Any],
+    device: DeviceLike = None,
+    *,
+    use_background_thread: bool = True,
+    out: Any = None,
+    **options: Unpack[Options],
+) -> AsyncCopyHandle[Any]: ...
+@overload
+def start_copy(
+    data: T,
+    device: DeviceLike = None,
+    *,
+    use_background_thread: bool = True,
+    out: Any = None,
+    **options: Unpack[Options],
+) -> AsyncCopyHandle[T]: ...
 @takes(Options)
 def start_copy(
     data: Any,
@@ -54,7 +78,7 @@ def start_copy(
     use_background_thread: bool = True,
     out: Any = None,
     **options: Unpack[Options],
-) -> AsyncCopyHandle:
+) -> AsyncCopyHandle[Any]:
     """Starts moving every tensor in `data` to `device`. Each comes out as `.to(device)` gives it.
 
     Until `get()` has returned or `ready()` is true, do not write to the inputs, resize them or

@@ -18,6 +18,7 @@ from ._extension import _C
 from ._paths import PADDED_SIZES
 
 MAX_DEPTH = 1024
+SHAPING = ("dtype", "transform", "out")
 _LARGEST_SIZE = 1 << 40  # No array is larger, so a larger option means the same.
 
 #: Every option of one kind, checked.
@@ -138,8 +139,8 @@ class Options(TypedDict, total=False):
     ]
 
 
-class PrefetchOptions(Options, total=False):
-    """The options of a stream of copies."""
+class ReadingOptions(Options, total=False):
+    """The options of a stream of copies, but for those that change the type of a batch."""
 
     depth: Annotated[int, Option(2, _depth, "How many batches are read and copied ahead.")]
     background: Annotated[
@@ -173,6 +174,11 @@ class PrefetchOptions(Options, total=False):
             "dropped. None keeps them for a plain iterator, and warns of a possible loss.",
         ),
     ]
+
+
+class PrefetchOptions(ReadingOptions, total=False):
+    """The options of a stream of copies."""
+
     transform: Annotated[
         Callable[[Any], Any] | None,
         Option(
@@ -209,6 +215,11 @@ def check(kind: type, given: Mapping[str, Any], caller: str = "mtc_loader") -> S
         name: option.check(name, given.get(name, option.default))
         for name, (_, option) in declared.items()
     }
+
+
+def changes_batches(settings: Settings) -> bool:
+    """Whether a run without us would give the step other batches."""
+    return any(settings[name] is not None for name in SHAPING)
 
 
 def only(kind: type, settings: Settings) -> Settings:

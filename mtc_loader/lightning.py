@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import Unpack
 
 from . import _compat
-from ._integrations.lightning_run import Run, changes_batches
-from ._options import PrefetchOptions, check, takes
+from ._integrations.lightning_run import Run
+from ._options import PrefetchOptions, changes_batches, check, takes
 
 __all__ = ["PrefetchCallback"]
 
@@ -74,6 +74,8 @@ class PrefetchCallback(Callback):
             self._warned = True
         else:
             self._run = Run(trainer, self._settings)
+            if stage == "fit":
+                self._run.adopt_early_loaders()
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if self._run is not None:
@@ -81,7 +83,7 @@ class PrefetchCallback(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._run is not None:
-            self._run.log_wait(every=1)
+            self._run.log_wait(every=1, is_over=True)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """After a run, or after its error, Lightning asks the bare loaders, which are ahead."""

@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -43,3 +46,14 @@ def take_away(monkeypatch):
     monkeypatch.setattr(_compat, "_attribute", attribute)
     yield names.add
     assert names <= asked, "the name was never looked up"
+
+
+@pytest.fixture
+def _new_accelerator():
+    """Accelerate keeps its device for the life of the process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+    for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
+        del os.environ[name]

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import warnings
 
 import lightning
@@ -9,12 +10,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from language_model import Stream, new_trainer
 from recorder import QUIET, recorder_class, shuffled
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 from mtc_loader import _C, Prefetcher
 from mtc_loader.lightning import PrefetchCallback
+from mtc_loader.transformers import enable_prefetch
 
 KIND = sys.argv[1]
 RANKS = int(os.environ["WORLD_SIZE"])
@@ -84,6 +87,18 @@ def fabric(wrap):
     return [(batch.tolist(), batch.device) for _ in range(2) for batch in loader]
 
 
+def hugging_face(enable, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = enable(new_trainer(DEVICE, folder, dataloader_num_workers=1, **options))
+        loss = trainer.train().training_loss
+        return (
+            trainer.seen,
+            loss,
+            trainer.evaluate()["eval_loss"],
+            trainer.state.num_input_tokens_seen,
+        )
+
+
 def main():
     warnings.simplefilter("ignore")
     if KIND == "cuda":
@@ -102,6 +117,8 @@ def main():
             fit([], wrap)
     assert fabric(wrapped) == fabric(unwrapped)
     assert accelerate(wrapped) == accelerate(unwrapped)
+    for options in ({}, {"dataset": Stream(), "max_steps": 4}):
+        assert hugging_face(enable_prefetch, **options) == hugging_face(unwrapped, **options)
     if RANKS > 1:
         with pytest.warns(UserWarning, match="not sharded"):
             iter(Accelerator(cpu=KIND == "cpu").prepare(wrapped(shuffled())))

@@ -10,9 +10,10 @@ from support import ROOT, torchrun
         pytest.param("cuda", 2, marks=pytest.mark.two_gpus),
     ],
 )
-def test_ddp_fsdp_lightning_fabric_and_accelerate_see_what_they_see_without_us(kind, ranks):
+def test_ddp_fsdp_and_the_trainers_see_what_they_see_without_us(kind, ranks):
     pytest.importorskip("accelerate")
     pytest.importorskip("lightning")
+    pytest.importorskip("transformers")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if kind == "cpu" else {}
     done = torchrun(ranks, ROOT / "tests" / "rank.py", kind, **hidden)
     assert done.stdout.count("rank agrees") == ranks

@@ -31,6 +31,10 @@ def test_the_detector_learns_the_same_with_and_without_the_prefetcher():
     [
         ("loss_time_metadata", "step 30"),
         ("lightning_detector", "final loss"),
+        ("transformers_trainer", "learnt to count: True"),
+        ("accelerate_detector", "final loss"),
+        ("fabric_detector", "final loss"),
+        ("torchdata_nodes", "resumed exactly: True"),
         ("load_checkpoint", "weights equal: True"),
         ("save_in_background", "its step's weights: True"),
         ("padded_text", "step 30"),
@@ -50,6 +54,7 @@ def test_the_torchrun_example_runs():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("_new_accelerator")
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     """A page's blocks run in order, beside the objects that it takes for the reader's own."""
     monkeypatch.chdir(tmp_path)

@@ -14,6 +14,12 @@ from mtc_loader import Prefetcher, _compat, enforce_contiguity, load, packed_col
 from mtc_loader._prefetch.adapters import ADAPTERS
 
 SAMPLES = [{"image": torch.rand(300, 300), "label": index} for index in range(6)]
+NEEDED_HOOKS = [
+    "_combined_loader",
+    "_call_batch_hook",
+    "_apply_batch_transfer_handler",
+    "_load_combined_loader_states",
+]
 
 
 @pytest.mark.parametrize(
@@ -184,26 +190,39 @@ def seen_in_fit(wrap=lambda loader: loader, callbacks=()):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "name", ["_combined_loader", "_call_batch_hook", "_mode", "_data_fetcher", "_idx"]
-)
+@pytest.mark.parametrize("name", [*NEEDED_HOOKS, "_mode", "_data_fetcher", "_idx", "_iterator"])
 def test_the_callback(take_away, recwarn, name):
     callback = pytest.importorskip("mtc_loader.lightning").PrefetchCallback()
     take_away(name)
     assert seen_in_fit(callbacks=[callback]) == seen_in_fit()
     stood_aside = any("stands aside" in str(warning.message) for warning in recwarn)
-    assert stood_aside == (name in ("_combined_loader", "_call_batch_hook"))
+    assert stood_aside == (name in NEEDED_HOOKS)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_loggers_step(take_away):
+    trainer = pytest.importorskip("lightning").Trainer(accelerator="cpu", **QUIET)
+    trainer.fit_loop.epoch_loop._batches_that_stepped = 5
+    assert _compat.logging_step(trainer) == 5
+    take_away("_batches_that_stepped")
+    assert _compat.logging_step(trainer) == trainer.global_step == 0
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "name", ["_check_dataloader_iterable", "_prepare_dataloader", "_requires_distributed_sampler"]
+    "name",
+    [
+        "_check_dataloader_iterable",
+        "_prepare_dataloader",
+        "_update_dataloader",
+        "_requires_distributed_sampler",
+    ],
 )
 def test_a_prefetcher_passed_straight_to_fit(take_away, monkeypatch, name):
     pytest.importorskip("lightning")
     # Undoes what an earlier prefetcher has put in place.
-    trials, preparing = _compat.loader_set_up_steps("lightning.pytorch")
-    for owner, step in [*trials, preparing]:
+    trials, *others = _compat.loader_set_up_steps("lightning.pytorch")
+    for owner, step in [*trials, *others]:
         function = getattr(owner, step)
         monkeypatch.setattr(owner, step, getattr(function, "__wrapped__", function))
     (adapter,) = [each for each in ADAPTERS if hasattr(each, "_guarded")]

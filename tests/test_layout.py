@@ -31,6 +31,8 @@ ORDER = [
     "_legacy",
     "__init__",
     "lightning",
+    "torchdata",
+    "transformers",
     "_cli",
     "bench",
     "__main__",

@@ -1,5 +1,6 @@
 """With the callback, a Trainer sees the batches and losses that it sees without."""
 
+import collections.abc
 import contextlib
 import csv
 import importlib
@@ -219,7 +220,7 @@ def test_the_wait_is_logged(device, tmp_path):
     trainer.fit(Recorder(), shuffled())
     with Path(logger.log_dir, "metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert [row["step"] for row in rows] == ["5", "10", "12"]
+    assert [row["step"] for row in rows] == ["4", "9", "11"]
     assert all(float(row["prefetch/wait_ms"]) > 0 for row in rows)
 
 
@@ -320,3 +321,175 @@ def test_a_hook_that_merges_the_loaders_batches_before_a_transform_is_an_error(d
 
     with pytest.raises(ValueError, match="must keep the structure"):
         trainer_for(device, [PrefetchCallback(transform=abs)]).fit(Model(), [shuffled()] * 2)
+
+
+def test_the_wait_is_logged_on_the_step_axis_of_the_other_metrics(tmp_path):
+    class TwoOptimizers(Recorder):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch):
+            for optimizer in self.optimizers():
+                optimizer.step()
+            self.log("loss", self.note(batch))
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(self.parameters(), lr=0.01) for _ in range(2)]
+
+    logger, steps = pl.loggers.CSVLogger(tmp_path), {"loss": [], "prefetch/wait_ms": []}
+    logger.log_metrics = lambda metrics, step: [
+        steps[x].append(step) for x in metrics.keys() & steps
+    ]
+    options = {"logger": logger, "log_every_n_steps": 4, "max_epochs": 1}
+    trainer_for(torch.device("cpu"), [PrefetchCallback()], **options).fit(
+        TwoOptimizers(), shuffled(20)
+    )
+    assert steps == {"loss": [3, 7], "prefetch/wait_ms": [3, 7, 9]}
+
+
+def test_the_trainer_shows_the_users_loaders(device):
+    loaders = {"train": {"a": shuffled()}, "val": [shuffled(4)], "test": shuffled(2)}
+
+    class Model(Recorder):
+        def note(self, batch):
+            trainer = self.trainer
+            assert trainer._active_loop._combined_loader.flattened[0].stats().batches > 0
+            if trainer.testing:
+                assert trainer.test_dataloaders is loaders["test"]
+            else:
+                assert trainer.sanity_checking or trainer.train_dataloader == loaders["train"]
+                assert trainer.val_dataloaders == loaders["val"]
+            return super().note(batch)
+
+    trainer = trainer_for(device, [PrefetchCallback()], reload_dataloaders_every_n_epochs=1)
+    trainer.fit(Model(), loaders["train"], loaders["val"])
+    trainer.test(Model(), loaders["test"])
+
+
+@pytest.mark.parametrize("sized", [False, True])
+def test_a_loader_that_was_set_up_before_the_callback_is_prefetched_too(device, sized):
+    class Early(pl.Callback):
+        def setup(self, trainer, module, stage):
+            assert trainer.estimated_stepping_batches > 0
+
+        def on_train_epoch_end(self, trainer, module):
+            (loader,) = trainer.fit_loop._combined_loader.flattened
+            counts.append(isinstance(loader, Prefetcher) and loader.stats().batches)
+
+    def scenario(callbacks):
+        model, source = Recorder(), shuffled(num_workers=1) if sized else Continuing()
+        options = {"max_steps": 12, "limit_train_batches": 6}
+        trainer_for(device, [Early(), *callbacks], **options).fit(model, source)
+        return model.seen
+
+    counts = []
+    assert_no_difference(scenario)
+    assert counts == [False, False, 6, 12]
+
+
+class Frames(collections.abc.Sequence):
+    def __init__(self, items):
+        self.items = list(items)
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+    def __len__(self):
+        return len(self.items)
+
+
+class Box:
+    device = None
+
+    def to(self, device):
+        self.device = device
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_all_that_lightning_moves_is_moved(device, hooked, workers):
+    class Model(Recorder):
+        def training_step(self, batch):
+            inner = batch[0]["frames"]
+            assert (type(inner), inner[1].maps[0]["box"].device) == (Frames, device)
+            return self.note(inner[0])
+
+    class Hooked(Model):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch
+
+    def collate(rows):
+        inner = Frames([torch.tensor(rows), collections.ChainMap({"box": Box()})])
+        return Frames([collections.ChainMap({"frames": inner})])
+
+    def scenario(callbacks):
+        model = Hooked() if hooked else Model()
+        loader = torch.utils.data.DataLoader(range(4), collate_fn=collate, num_workers=workers)
+        trainer_for(device, callbacks).fit(model, loader)
+        return model.seen
+
+    assert_no_difference(scenario)
+
+
+@pytest.mark.parametrize("as_loader", [False, True])
+def test_a_source_that_follows_the_training_gives_the_same_batches(device, as_loader):
+    class Following(torch.utils.data.IterableDataset):
+        def __init__(self, model):
+            self.model = model
+
+        def __iter__(self):
+            return (torch.rand(2) + self.model.global_step for _ in range(6))
+
+    class Model(Recorder):
+        def note(self, batch):
+            return super().note(batch + torch.rand(()))
+
+    def scenario(callbacks):
+        source = Following(model := Model())
+        trainer_for(device, callbacks).fit(
+            model, torch.utils.data.DataLoader(source) if as_loader else source
+        )
+        return model.seen
+
+    assert_no_difference(scenario)
+
+
+@pytest.mark.parametrize("straight", [False, True])
+def test_a_prediction_writer_gets_its_indices(device, straight):
+    class Writer(pl.callbacks.BasePredictionWriter):
+        def write_on_batch_end(self, _trainer, module, _prediction, indices, *_):
+            module.seen.append(indices)
+
+    def scenario(callbacks):
+        model, loader = Recorder(), shuffled(num_workers=1)
+        if callbacks and straight:
+            loader, callbacks = Prefetcher(loader, device), []
+        trainer_for(device, [Writer(), *callbacks]).predict(model, loader)
+        assert all(model.seen)
+        return model.seen
+
+    assert_no_difference(scenario)
+
+
+def test_a_prefetcher_passed_straight_can_overfit(device):
+    def scenario(callbacks):
+        model, halves = Recorder(), shuffled(collate_fn=lambda rows: torch.stack(rows) / 2)
+        ours = Prefetcher(shuffled(), device, transform=lambda batch: batch / 2)
+        trainer_for(device, overfit_batches=2).fit(model, ours if callbacks else halves)
+        return model.seen
+
+    assert_no_difference(scenario)
+
+
+@pytest.mark.parametrize("change", ["version", "signature"])
+def test_it_stands_aside_on_a_lightning_that_it_does_not_know(device, monkeypatch, change):
+    def batch_to_device(self, batch, device=None, dataloader_idx=0, more=None):
+        return batch.to(self.root_device)
+
+    if change == "version":
+        monkeypatch.setattr(pl, "__version__", "3.0.0")
+    else:
+        monkeypatch.setattr(pl.strategies.Strategy, "batch_to_device", batch_to_device)
+    with pytest.warns(UserWarning, match="stands aside.*this version"):
+        trainer_for(device, [PrefetchCallback()]).fit(Recorder(), shuffled())

@@ -200,3 +200,10 @@ def test_a_draw_that_a_loaders_kept_iterator_still_uses_is_not_taken_back():
     drawn = generator.get_state()
     del batches
     assert torch.equal(generator.get_state(), drawn)
+
+
+def test_the_default_device_is_the_one_that_a_framework_chose():
+    prepare = library("accelerate.data_loader").prepare_data_loader
+    loader = prepare(DataLoader(ROWS, 2), torch.device("meta"), put_on_device=True)
+    assert next(iter(Prefetcher(loader))).is_meta
+    assert next(iter(Prefetcher(loader, "cpu"))).is_cpu

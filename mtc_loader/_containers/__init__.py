@@ -1,14 +1,14 @@
 """Decides what the walk does with each type. It handles list, tuple and dict itself."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from .._extension import _C
 from .._padding import Pad, Padded, open_padded
-from . import libraries, records, registered, standard
+from . import leftovers, libraries, records, registered, standard
 from .protocol import Opener
 
 T = TypeVar("T")
@@ -81,3 +81,16 @@ def classify(cls: type, in_worker: bool = False) -> _C.Treatment | Opener:
     if in_worker and standard.pickles_its_own_way(cls):
         return _C.Treatment.UNTOUCHED
     return standard.opener_for(cls) or _C.Treatment.UNTOUCHED
+
+
+class Movement(NamedTuple):
+    """What a framework moves. All of them open any Mapping, and call any object's `.to()`."""
+
+    opens_sequences: bool
+
+    def classify(self, cls: type, in_worker: bool) -> _C.Treatment | _C.Record | Opener:
+        """For a walk that takes the place of the framework's, and so must leave nothing to it."""
+        found = classify_for_walk(cls, in_worker)
+        if found == _C.Treatment.UNTOUCHED or found is standard.open_mapping:
+            return leftovers.treatment_of(cls, self.opens_sequences)
+        return found

@@ -46,7 +46,7 @@ def opener_for(cls: type) -> Opener | None:
     base = base_of(cls)
     if base is not object or dataclasses.is_dataclass(cls):
         return partial(open_record, base)
-    return _open_mapping if issubclass(cls, Mapping) else None
+    return open_mapping if issubclass(cls, Mapping) else None
 
 
 def pickles_its_own_way(cls: type) -> bool:
@@ -173,15 +173,15 @@ def _new_record(shell: _Shell, items: Any) -> Any:
     return obj
 
 
-def _open_mapping(obj: Mapping[Any, Any]) -> Parts | _C.Treatment:
+def open_mapping(obj: Mapping[Any, Any]) -> Parts | _C.Treatment:
     """Any other mapping has only its constructor to be rebuilt with, so it is if it must be."""
     items = dict(obj)
     if not _holds_arrays(items):
         return _C.Treatment.UNTOUCHED
-    return list(items.values()), list(items), partial(_rebuild_mapping, type(obj), list(items))
+    return list(items.values()), list(items), partial(rebuild_mapping, type(obj), list(items))
 
 
-def _rebuild_mapping(
+def rebuild_mapping(
     cls: Callable[..., Any], keys: list[Any], children: list[Any], _device: object
 ) -> Any:
     try:

@@ -1,24 +1,53 @@
 """Hugging Face Accelerate."""
 
+import functools
+import inspect
 import warnings
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
 
 from .._compat import loaded
-from .._prefetch import Adapter, Wrapping
+from .._containers import Movement
+from .._prefetch import Adapter, Wrapping, rebuilt
 from .sharding import lacks_sharding
+
+MOVEMENT = Movement(opens_sequences=False)
+_LOADERS = "accelerate.data_loader"
 
 
 class AccelerateAdapter(Adapter):
-    def wrapping_of(self, source: object) -> Wrapping | None:
-        cls = loaded("accelerate.data_loader", "DataLoaderAdapter")
+    def __init__(self) -> None:
+        self._has_guarded = False
+
+    def wrapping_of(self, source: Any) -> Wrapping | None:
+        cls = loaded(_LOADERS, "DataLoaderAdapter")
         # Its `__class__` claims to be the inner loader's.
-        if cls and issubclass(type(source), cls) and "base_dataloader" in vars(source):
-            dispatcher = loaded("accelerate.data_loader", "DataLoaderDispatcher")
-            regroups = bool(dispatcher) and issubclass(type(source), dispatcher)
-            return Wrapping("base_dataloader", "device", regroups)
-        return None
+        if not cls or not issubclass(type(source), cls) or "base_dataloader" not in vars(source):
+            return None
+        dispatcher = loaded(_LOADERS, "DataLoaderDispatcher")
+        regroups = bool(dispatcher) and issubclass(type(source), dispatcher)
+        target = vars(source).get("device")
+        if target is None and (state := _state()) is not None:
+            target = state.device
+        return Wrapping("base_dataloader", "device", target, MOVEMENT, regroups)
+
+    def sampler_inside(self, sampler: Any) -> Any:
+        wrappers = (loaded(_LOADERS, name) for name in ("BatchSamplerShard", "SkipBatchSampler"))
+        return sampler.batch_sampler if type(sampler) in wrappers else None
+
+    def draws_at_its_start(self, sampler: object) -> bool:
+        by_length = loaded("transformers.trainer_pt_utils", "LengthGroupedSampler")
+        return type(sampler) in (loaded(_LOADERS, "SeedableRandomSampler"), by_length)
+
+    def get_ready(self) -> None:
+        if not self._has_guarded and (skip := loaded(_LOADERS, "skip_first_batches")):
+            self._has_guarded = True
+            _wrap_in_place(inspect.unwrap(skip), _skipping_inside)
 
     def before_iter(self, source: object) -> bool:
-        if _process_count() > 1 and lacks_sharding(source):
+        self.get_ready()
+        if (state := _state()) is not None and state.num_processes > 1 and lacks_sharding(source):
             warnings.warn(
                 "This Prefetcher's DataLoader is not sharded, and accelerator.prepare() cannot see "
                 "into a Prefetcher. Use Prefetcher(accelerator.prepare(loader)).",
@@ -27,8 +56,35 @@ class AccelerateAdapter(Adapter):
         return False
 
 
-def _process_count() -> int:
+def _state() -> Any:
+    """None until the program has made an Accelerator."""
     is_initialized = loaded("accelerate.state", "is_initialized")
-    if is_initialized is None or not is_initialized():
-        return 1
-    return int(loaded("accelerate.state", "PartialState")().num_processes)
+    return (
+        loaded("accelerate.state", "PartialState")()
+        if is_initialized and is_initialized()
+        else None
+    )
+
+
+def _skipping_inside(skip: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    """Accelerate would take a prefetcher for a plain DataLoader, and build one of those."""
+    return rebuilt(dataloader, lambda source: skip(source, *args, **kwargs))
+
+
+def _relay(*args: Any, _wrapper: Any, **kwargs: Any) -> Any:
+    return _wrapper(*args, **kwargs)
+
+
+def _wrap_in_place(function: Any, wrapper: Callable[..., Any]) -> None:
+    """Makes the function call `wrapper(its old self, ...)`.
+
+    Programs import it by name before they make a prefetcher, so a new attribute would miss them.
+    """
+    if type(function) is not FunctionType or function.__closure__:
+        warnings.warn("Call this Accelerate's skip_first_batches() before you wrap.", stacklevel=2)
+        return
+    original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    function.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    function.__kwdefaults__ = {"_wrapper": functools.partial(wrapper, original)}
+    function.__code__, function.__defaults__ = _relay.__code__, None

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .._prefetch import Adapter, Prefetcher, Wrapping, pipeline_of
+from .._containers import Movement
+from .._prefetch import Adapter, Prefetcher, Wrapping, pipeline_of, rebuilt
 from .sharding import lacks_sharding
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+MOVEMENT = Movement(opens_sequences=True)
 
 _UNSHARDED = (
     "Lightning cannot add its distributed sampler to a DataLoader inside a Prefetcher, so every "
@@ -35,7 +37,9 @@ def _sparing_prefetchers(trial: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-def _refusing_unsharded(prepare: Callable[..., Any]) -> Callable[..., Any]:
+def _preparing_inside(prepare: Callable[..., Any]) -> Callable[..., Any]:
+    """For predictions, Lightning makes a new loader that notes the indices of its batches."""
+
     @functools.wraps(prepare)
     def guarded(connector: object, dataloader: object, *args: Any, **kwargs: Any) -> Any:
         source = dataloader
@@ -44,7 +48,15 @@ def _refusing_unsharded(prepare: Callable[..., Any]) -> Callable[..., Any]:
         hidden = source is not dataloader and lacks_sharding(source)
         if hidden and _compat.would_add_sampler(connector, source):
             raise RuntimeError(_UNSHARDED)
-        return prepare(connector, dataloader, *args, **kwargs)
+        return rebuilt(dataloader, lambda loader: prepare(connector, loader, *args, **kwargs))
+
+    return guarded
+
+
+def _rebuilding_inside(update: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(update)
+    def guarded(dataloader: object, *args: Any, **kwargs: Any) -> Any:
+        return rebuilt(dataloader, lambda loader: update(loader, *args, **kwargs))
 
     return guarded
 
@@ -56,7 +68,7 @@ def _may_have_a_trainer() -> bool:
 
 
 class LightningAdapter(Adapter):
-    """A Trainer has no hook that sees a loader first, so two of its steps are wrapped.
+    """A Trainer has no hook that sees a loader first, so three of its steps are wrapped.
 
     For anything but a Prefetcher, the wrappers only call what they wrap.
     """
@@ -66,15 +78,23 @@ class LightningAdapter(Adapter):
 
     def wrapping_of(self, source: object) -> Wrapping | None:
         attributes = _compat.fabric_attributes(source)
-        return None if attributes is None else Wrapping(*attributes)
+        if attributes is None:
+            return None
+        return Wrapping(*attributes, getattr(source, attributes[1]), MOVEMENT)
+
+    def sampler_inside(self, sampler: object) -> Any:
+        return _compat.sampler_inside(sampler)
 
     def get_ready(self) -> None:
         for package in self._unguarded():
             if steps := _compat.loader_set_up_steps(package):
-                trials, (connector, prepare) = steps
-                for owner, name in trials:
-                    setattr(owner, name, _sparing_prefetchers(getattr(owner, name)))
-                setattr(connector, prepare, _refusing_unsharded(getattr(connector, prepare)))
+                guards: list[Any] = [(place, _sparing_prefetchers) for place in steps.trials]
+                guards += [
+                    (steps.preparing, _preparing_inside),
+                    (steps.rebuilding, _rebuilding_inside),
+                ]
+                for (owner, name), guard in guards:
+                    setattr(owner, name, guard(getattr(owner, name)))
                 self._guarded.add(package)
 
     def before_iter(self, source: object) -> bool:

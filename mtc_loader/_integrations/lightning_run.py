@@ -11,9 +11,9 @@ from .. import _compat
 from .._copy import write_out
 from .._devices import CPU, cuda_is_usable, resolve_device
 from .._extension import _C
-from .._options import Settings
+from .._options import SHAPING, Settings, changes_batches
 from .._prefetch import Host, Prefetcher, inner_prefetcher, pipeline_of
-from .lightning import PACKAGES
+from .lightning import MOVEMENT, PACKAGES
 
 _ABSENT = object()
 _UNCOUNTED = "The loader is read on demand: Lightning does not say how many batches it will take."
@@ -21,12 +21,7 @@ _REGROUPED = (
     "PrefetchCallback applies dtype and transform to the batch of each loader, so "
     "on_before_batch_transfer must keep the structure in which the loaders are combined."
 )
-_SHAPING = ("dtype", "transform", "out")
-
-
-def changes_batches(settings: Settings) -> bool:
-    """Whether a run without us would give the step other batches."""
-    return any(settings[name] is not None for name in _SHAPING)
+_MOVER_PARAMETERS = ["batch", "device", "dataloader_idx"]
 
 
 def _is_overridden(obj: object, base: str, name: str) -> bool:
@@ -40,14 +35,29 @@ def _hook_is_overridden(trainer: Any, name: str) -> bool:
     return any(_is_overridden(owner, "LightningModule", name) for owner in owners)
 
 
+def _is_known(trainer: Any) -> bool:
+    """The order of the hooks cannot be probed, so another major version counts as unknown."""
+    own = [name for name in PACKAGES if isinstance(trainer, _compat.loaded(name, "Trainer") or ())]
+    if not own or not str(_compat.loaded(own[0], "__version__")).startswith("2."):
+        return False
+    mover = _compat.loaded(own[0], "strategies.Strategy.batch_to_device")
+    takes_ours = mover and list(inspect.signature(mover).parameters)[1:] == _MOVER_PARAMETERS
+    converts = hasattr(trainer.precision_plugin, "convert_input")
+    return bool(takes_ours and converts and _compat.can_follow(trainer))
+
+
 class Run:
-    """Wraps loaders in `process_dataloader`: after the distributed sampler, before any epoch."""
+    """Wraps each loop's loaders once Lightning has set them up.
+
+    A CombinedLoader iterates its `flattened` list, and the Trainer shows users its `iterables`. The
+    prefetchers are put into that list alone, and are taken out while Lightning sets loaders up.
+    """
 
     @staticmethod
     def obstacle(trainer: Any) -> str | None:
         """Why batches must reach the device by the user's own means, if they must."""
-        if not _compat.can_follow(trainer):
-            return "this version of Lightning keeps its loaders in a way that it does not know"
+        if not _is_known(trainer):
+            return "it does not know the hooks of this version of Lightning"
         if _hook_is_overridden(trainer, "transfer_batch_to_device"):
             return "transfer_batch_to_device is overridden"
         if _is_overridden(trainer.strategy, "strategies.Strategy", "batch_to_device"):
@@ -67,26 +77,43 @@ class Run:
         early = not _hook_is_overridden(trainer, "on_before_batch_transfer")
         self._prefetch_to = self._device if early else CPU
         # It must also see the data as the loader made it.
-        unchanged = {"convert_numpy": False, **dict.fromkeys(_SHAPING)}
+        unchanged = {"convert_numpy": False, **dict.fromkeys(SHAPING)}
         # Lightning's fetcher may take a batch while the step still has the last, so `out` waits.
         self._settings = settings | ({"out": None} if early else unchanged)
         self._all_settings = settings
-        self._late_spec = _C.Spec(self._device, False, settings)
-        self._moving_spec = _C.Spec(self._device, False, settings | {"dtype": None})
+        self._late_spec = _C.Spec(self._device, False, settings, classify=MOVEMENT.classify)
+        self._moving_spec = _C.Spec(
+            self._device, False, settings | {"dtype": None}, classify=MOVEMENT.classify
+        )
         self._batches_are_moved = early
         self._arrived: object = _ABSENT
         self._arrival_is_moved = False
-        self._prefetchers: list[Prefetcher] = []
+        self._prefetchers: list[Prefetcher[Any]] = []
         # By the prefetcher's id, what it has delivered and no loop has shown yet. Lightning's own
         # fetcher holds one batch back.
         self._delivered: dict[int, deque[Any]] = {}
-        self._holders: list[Any] = []
+        # Each CombinedLoader that is in use, with what its list holds while we are in it.
+        self._holders: list[tuple[Any, list[Any]]] = []
         self._logged_for: object = None
         self._logged = (0, 0.0)
         self._undo: list[tuple[object, str, object]] = []
-        self._patch(trainer.strategy, "process_dataloader", self._wrap)
+        for loop in _compat.loops_of(trainer):
+            self._patch(loop, "setup_data", partial(self._set_up_data, loop))
+        self._patch(trainer.fit_loop, _compat.BEFORE_FIT_ITERATES, self._before_fit_iterates)
         self._patch(trainer.strategy, "batch_to_device", self._batch_to_device)
         self._patch(trainer.precision_plugin, "convert_input", self._note_arrival)
+
+    def adopt_early_loaders(self) -> None:
+        """`estimated_stepping_batches` sets them up, and may have run before the callback."""
+        combined = _compat.combined_loader(self._trainer.fit_loop)
+        if combined is None:
+            return
+        self._enter(combined)
+        iterators = _compat.running_iterators(combined)
+        for index, loader in enumerate(combined.flattened):
+            if self._is_ours(loader) and len(iterators) == len(combined.flattened):
+                pipeline_of(loader).source.adopted = iterators[index]
+                iterators[index] = iter(loader)
 
     def end(self) -> dict[int, Any]:
         """Returns, by its id, the state of each training loader that has run ahead of it."""
@@ -98,19 +125,15 @@ class Run:
                 delattr(owner, name)
             else:
                 setattr(owner, name, before)
-        for prefetcher in self._prefetchers:
-            prefetcher.close()
-            self._delivered[id(prefetcher)].clear()
-        for combined in [*self._holders, *self._combined_loaders()]:
-            if combined is not None:
-                combined.flattened = [self._unwrapped(loader) for loader in combined.flattened]
+        self._release([])
         return {
             id(pipeline.source.iterable): snapshot.restore()
             for pipeline in pipelines
             if (snapshot := pipeline.snapshot) and snapshot.error is None
         }
 
-    def log_wait(self, every: int) -> None:
+    def log_wait(self, every: int, is_over: bool = False) -> None:
+        """Once the run `is_over`, Lightning has counted its last step."""
         trainer = self._trainer
         combined = _compat.combined_loader(trainer.fit_loop)
         ours = [loader for loader in combined.flattened if self._is_ours(loader)]
@@ -123,8 +146,9 @@ class Run:
         if every > 0 and new_batches >= every:
             wait_ms = 1000 * (seconds - self._logged[1]) / new_batches
             self._logged = (batches, seconds)
+            step = max(_compat.logging_step(trainer) - is_over, 0)
             for logger in trainer.loggers:
-                logger.log_metrics({"prefetch/wait_ms": wait_ms}, step=trainer.global_step)
+                logger.log_metrics({"prefetch/wait_ms": wait_ms}, step=step)
 
     def _patch(self, owner: object, name: str, method: Callable[..., Any]) -> None:
         self._undo.append((owner, name, vars(owner).get(name, _ABSENT)))
@@ -139,10 +163,49 @@ class Run:
     def _unwrapped(self, loader: Any) -> Any:
         return pipeline_of(loader).source.iterable if self._is_ours(loader) else loader
 
-    def _wrap(self, original: Callable[[Any], Any], loader: Any) -> Any:
+    def _set_up_data(self, loop: Any, original: Callable[[], None]) -> None:
+        for combined, _ in self._holders:  # The user may give two loops the same one.
+            self._leave(combined)
+        original()
+        for combined in self._combined_loaders():
+            is_held = any(combined is held for held, _ in self._holders)
+            if combined is not None and (is_held or combined is _compat.combined_loader(loop)):
+                self._enter(combined)
+
+    def _before_fit_iterates(self, original: Callable[[], None]) -> None:
+        self._enter(_compat.combined_loader(self._trainer.fit_loop))
+        original()
+
+    def _enter(self, combined: Any) -> None:
+        self._release(self._combined_loaders())
+        self._leave(combined)
+        earlier = next((parts for held, parts in self._holders if held is combined), None)
+        if earlier is None:
+            self._holders.append((combined, earlier := [None] * len(combined.flattened)))
+        for index, loader in enumerate(combined.flattened):
+            if self._unwrapped(earlier[index]) is not loader:
+                self._close(earlier[index])
+                earlier[index] = self._wrap(loader)
+        combined.flattened[:] = earlier
+
+    def _leave(self, combined: Any) -> None:
+        combined.flattened[:] = map(self._unwrapped, combined.flattened)
+
+    def _release(self, in_use: list[Any]) -> None:
+        """Frees the workers' memory of the other loaders, such as those that a reload replaced."""
+        for holder in [x for x in self._holders if all(x[0] is not each for each in in_use)]:
+            self._holders = [each for each in self._holders if each is not holder]
+            self._leave(holder[0])
+            for loader in holder[1]:
+                self._close(loader)
+
+    def _close(self, loader: Any) -> None:
         if self._is_ours(loader):
-            return loader  # A CombinedLoader of the user's comes back on a reload.
-        loader = original(loader)
+            loader.close()
+            self._prefetchers = [each for each in self._prefetchers if each is not loader]
+            self._delivered.pop(id(loader)).clear()
+
+    def _wrap(self, loader: Any) -> Any:
         if isinstance(loader, Prefetcher):
             if changes_batches(self._all_settings):
                 raise ValueError(
@@ -150,25 +213,12 @@ class Run:
                     "Prefetcher already. Pass the Trainer the loader itself."
                 )
             return loader  # Its batches are never claimed, so Lightning moves them.
-        self._release_replaced()
-        prefetcher = inner_prefetcher(loader, self._prefetch_to, self._settings)
+        prefetcher = inner_prefetcher(loader, self._prefetch_to, self._settings, MOVEMENT)
         delivered = self._delivered[id(prefetcher)] = deque(maxlen=2)
         limit = partial(self._batches_left, id(prefetcher))
         pipeline_of(prefetcher).host = Host(limit, delivered.append)
         self._prefetchers.append(prefetcher)
         return prefetcher
-
-    def _release_replaced(self) -> None:
-        """Frees the workers' memory of loaders that a reload has put out of use."""
-        current = self._combined_loaders()
-        for combined in [held for held in self._holders if all(held is not c for c in current)]:
-            self._holders.remove(combined)
-            retired = [loader for loader in combined.flattened if self._is_ours(loader)]
-            combined.flattened = [self._unwrapped(loader) for loader in combined.flattened]
-            for prefetcher in retired:
-                prefetcher.close()
-                self._prefetchers.remove(prefetcher)
-                self._delivered.pop(id(prefetcher)).clear()
 
     def _batches_left(self, prefetcher: int) -> float:
         """How many more batches this epoch takes. To read more would lose a stream's items."""
@@ -180,8 +230,6 @@ class Run:
                 break
         else:
             return 0
-        if all(held is not combined for held in self._holders):
-            self._holders.append(combined)
         limits = combined.limits or [math.inf] * len(loaders)
         mode = _compat.combining_mode(combined)
         if mode == "sequential":

@@ -41,10 +41,16 @@ class TorchdataAdapter(Adapter):
         return [each for each in found if each is not None]
 
     def starts_afresh(self, source: object) -> bool:
-        if _iterates_as(source, f"{_PACKAGE}.sampler", "BatchSampler"):
-            return starts_afresh(source.sampler)  # type: ignore[attr-defined]
+        inner = self.sampler_inside(source)
+        return self.draws_at_its_start(source) if inner is None else starts_afresh(inner)
+
+    def sampler_inside(self, sampler: Any) -> Any:
+        is_batcher = _iterates_as(sampler, f"{_PACKAGE}.sampler", "BatchSampler")
+        return sampler.sampler if is_batcher else None
+
+    def draws_at_its_start(self, sampler: object) -> bool:
         names = ("RandomSampler", "StatefulDistributedSampler")
-        return any(_iterates_as(source, f"{_PACKAGE}.sampler", name) for name in names)
+        return any(_iterates_as(sampler, f"{_PACKAGE}.sampler", name) for name in names)
 
     def is_like_torchs(self, source: object) -> bool:
         return _iterates_as(source, _PACKAGE, "StatefulDataLoader")

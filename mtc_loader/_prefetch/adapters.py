@@ -3,12 +3,18 @@
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
+from .._containers import Movement
+from .._devices import DeviceLike
+
 
 class Wrapping(NamedTuple):
     """The attributes in which a wrapping loader keeps its inner loader and its device."""
 
     inner: str
     device: str
+    #: Where the framework wants the batches, and what it would have moved there.
+    target: DeviceLike
+    movement: Movement
     #: Whether it joins and splits its inner loader's batches.
     regroups: bool = False
 
@@ -39,6 +45,18 @@ class Adapter:
     def is_like_torchs(self, source: object) -> bool:
         """For a subclass of DataLoader: whether it iterates its sampler as DataLoader does."""
         return False
+
+    def sampler_inside(self, sampler: object) -> Any:
+        """For a sampler that only passes on, groups or skips the indices of another: that one."""
+        return None
+
+    def draws_at_its_start(self, sampler: object) -> bool:
+        """Whether the sampler is known to use nothing of others after its first index."""
+        return False
+
+    def iterates_unseen(self, loader: object) -> bool:
+        """For a subclass of DataLoader: whether its own `__iter__` is known to keep to itself."""
+        return self.is_like_torchs(loader)
 
     def moves_only_next_pass(self, source: object, method: str) -> bool:
         """Whether this method of the source leaves the iterators that exist where they are."""

@@ -35,7 +35,7 @@ class Feed:
         self.closed = False
         #: Whether the puller is in the source's code, which may block for ever.
         self.in_source = False
-        self.on_demand = False
+        self.on_demand = source.waits_for_demand
         self.gate: Gate | None = None
         self.selection: Selection | None = None
         self.table: Table | None = None
@@ -43,7 +43,8 @@ class Feed:
         self.tapped: Iterator[Any] | None = None
         self._device = device
         self._pins = source.pins
-        self._spec = _C.Spec(device, True, source.settings, self._pins)
+        classify = None if source.movement is None else source.movement.classify
+        self._spec = _C.Spec(device, True, source.settings, self._pins, classify)
         self._readings = mailbox.readings
         #: The mailbox applies them as it delivers.
         self.last_steps = source.settings["transform"], source.settings["out"]

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .._containers import Movement
 from .._extension import _C
 from .._options import Settings
 from . import forks, restarts
@@ -79,14 +80,20 @@ class Host:
 
 
 class Pipeline:
-    def __init__(self, iterable: Iterable[Any], device: torch.device, settings: Settings) -> None:
+    def __init__(
+        self,
+        iterable: Iterable[Any],
+        device: torch.device,
+        settings: Settings,
+        movement: Movement | None,
+    ) -> None:
         self.device = device
         self.settings = settings
-        self.source = Source(iterable, settings)
+        self.source = Source(iterable, settings, movement)
         self.totals = _C.Totals()
         self.host: Host | None = None
         #: It stands inside a framework, which has seen to the sharding.
-        self.is_inner = False
+        self.is_inner = movement is not None
         # The latest pass, and the earlier ones that somebody still holds.
         self._passes: list[ReadAhead] = []
         self._has_dropped = False

@@ -1,14 +1,17 @@
 """The drop-in wrapper around an iterable of batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, Protocol, overload
 
+import numpy as np
 import torch
-from typing_extensions import Unpack
+from typing_extensions import Self, TypeVar, Unpack
 
+from .._containers import Movement
 from .._devices import DeviceLike, resolve_device
-from .._options import PrefetchOptions, Settings, check, takes
+from .._options import PrefetchOptions, ReadingOptions, Settings, check, takes
+from .._padding import Pad
 from .adapters import ADAPTERS, Adapter, iterate_around, register, wrapping_of
 from .last_steps import LastSteps
 from .pipeline import Pipeline
@@ -17,10 +20,15 @@ from .stats import PrefetchStats
 
 _REPOSITIONING = ("load_state_dict", "reset", "seek")
 
-PrefetcherT = TypeVar("PrefetcherT", bound="Prefetcher")
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True, default=Any)
 
 
-class Prefetcher:
+class _Indexed(Protocol):
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Prefetcher(Generic[T_co]):
     """Yields the batches of `source` on `device`, keeping `depth` of them in flight.
 
     It can be iterated many times. Attribute reads and writes reach the source. It has
@@ -31,34 +39,76 @@ class Prefetcher:
     # Our own names are mangled, so that they hide none of the source's.
     __source: Any
     __pipeline: Pipeline
-    __inner: "Prefetcher | None"
+    __inner: "Prefetcher[Any] | None"
     __last_steps: LastSteps | None
 
+    @overload
+    def __init__(
+        self: "Prefetcher[T]",
+        source: Iterable[Any] | _Indexed,
+        device: DeviceLike = None,
+        *,
+        transform: Callable[[Any], T],
+        out: Any = None,
+        **options: Unpack[ReadingOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Prefetcher[Any]",
+        source: Iterable[Pad | np.ndarray[Any, Any]],
+        device: DeviceLike = None,
+        *,
+        transform: None = None,
+        out: Any = None,
+        **options: Unpack[ReadingOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Prefetcher[T]",
+        source: Iterable[T],
+        device: DeviceLike = None,
+        *,
+        transform: None = None,
+        out: Any = None,
+        **options: Unpack[ReadingOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Prefetcher[Any]",
+        source: Iterable[Any] | _Indexed,
+        device: DeviceLike = None,
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        out: Any = None,
+        **options: Unpack[ReadingOptions],
+    ) -> None: ...
     @takes(PrefetchOptions)
     def __init__(
-        self, source: Iterable[Any], device: DeviceLike = None, **options: Unpack[PrefetchOptions]
+        self, source: Any, device: DeviceLike = None, **options: Unpack[PrefetchOptions]
     ) -> None:
         """Reads nothing until it is iterated.
 
         Args:
             source: Any iterable, such as a DataLoader.
             device: The target. None is the current CUDA device, or the CPU where there is none.
+                For a loader that a framework has prepared, it is the framework's device.
         """
         if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
             raise TypeError(f"source must be iterable, got {type(source).__name__}")
         settings = check(PrefetchOptions, options, "Prefetcher")
+        if device is None and (wrapping := wrapping_of(source)):
+            device = wrapping.target
         _set_up(self, source, resolve_device(device), settings)
 
     def __getstate__(self) -> tuple[Any, Settings]:
-        options = {"device": self.__pipeline.device, **self.__pipeline.settings}
-        return self.__source, options | (self.__last_steps.given if self.__last_steps else {})
+        return self.__source, {"device": self.__pipeline.device, **_settings_of(self)}
 
     def __setstate__(self, state: tuple[Any, Settings]) -> None:
         source, options = state[0], dict(state[1])
         device = options.pop("device")
         _set_up(self, source, device, check(PrefetchOptions, options))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[T_co]:
         source, pipeline = self.__source, self.__pipeline
         if self.__inner is not None and (wrapping := wrapping_of(source)):
             batches = iterate_around(source, wrapping, self.__inner)
@@ -80,12 +130,13 @@ class Prefetcher:
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = vars(self)
-        if "_Prefetcher__source" not in own or name in own or hasattr(type(self), name):
+        is_own = name in own or hasattr(type(self), name) or name == "__orig_class__"
+        if is_own or "_Prefetcher__source" not in own:
             super().__setattr__(name, value)
         else:
             setattr(self.__source, name, value)
 
-    def __enter__(self: PrefetcherT) -> PrefetcherT:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -104,7 +155,13 @@ class Prefetcher:
         return self.__pipeline.stats()
 
 
-def _set_up(prefetcher: Prefetcher, source: Any, device: torch.device, settings: Settings) -> None:
+def _set_up(
+    prefetcher: Prefetcher[Any],
+    source: Any,
+    device: torch.device,
+    settings: Settings,
+    movement: Movement | None = None,
+) -> None:
     own = vars(prefetcher)
     # It comes first, so that the pipeline is the last to let go of it. See Source.__del__.
     own["_Prefetcher__source"] = source
@@ -115,10 +172,12 @@ def _set_up(prefetcher: Prefetcher, source: Any, device: torch.device, settings:
         if settings["transform"] is not None or settings["out"] is not None:
             steps = own["_Prefetcher__last_steps"] = LastSteps(wrapping, device, settings)
             tracking |= steps.inner
-        inner = inner_prefetcher(getattr(source, wrapping.inner), device, tracking)
+        inner = inner_prefetcher(
+            getattr(source, wrapping.inner), device, tracking, wrapping.movement
+        )
         own.update(_Prefetcher__inner=inner, _Prefetcher__pipeline=pipeline_of(inner))
         return
-    pipeline = Pipeline(source, device, settings)
+    pipeline = Pipeline(source, device, settings, movement)
     own.update(_Prefetcher__inner=None, _Prefetcher__pipeline=pipeline)
     # In the instance, where a static look-up finds them without calling __getattr__.
     moves = {name: partial(pipeline.reposition, name) for name in _REPOSITIONING}
@@ -129,15 +188,35 @@ def _set_up(prefetcher: Prefetcher, source: Any, device: torch.device, settings:
         adapter.get_ready()
 
 
-def inner_prefetcher(source: Any, device: torch.device, settings: Settings) -> Prefetcher:
-    """One that stands inside a framework."""
+def _settings_of(prefetcher: Prefetcher[Any]) -> Settings:
+    steps = vars(prefetcher)["_Prefetcher__last_steps"]
+    return pipeline_of(prefetcher).settings | (steps.given if steps else {})
+
+
+def inner_prefetcher(
+    source: Any, device: torch.device, settings: Settings, movement: Movement
+) -> Prefetcher[Any]:
+    """One that stands inside a framework, and moves batches in its place."""
     prefetcher = Prefetcher.__new__(Prefetcher)
-    _set_up(prefetcher, source, device, settings)
-    pipeline_of(prefetcher).is_inner = True
+    _set_up(prefetcher, source, device, settings, movement)
     return prefetcher
 
 
-def pipeline_of(prefetcher: Prefetcher) -> Pipeline:
+def rebuilt(loader: Any, rebuild: Callable[[Any], Any]) -> Any:
+    """`rebuild(loader)`. For a prefetcher, it is one like it around what its source becomes."""
+    if not isinstance(loader, Prefetcher):
+        return rebuild(loader)
+    source, pipeline = vars(loader)["_Prefetcher__source"], pipeline_of(loader)
+    if (new_source := rebuilt(source, rebuild)) is source:
+        return loader
+    twin = object.__new__(type(loader))
+    methods = ("state_dict", *_REPOSITIONING)
+    vars(twin).update({name: x for name, x in vars(loader).items() if name not in methods})
+    _set_up(twin, new_source, pipeline.device, _settings_of(loader), pipeline.source.movement)
+    return twin
+
+
+def pipeline_of(prefetcher: Prefetcher[Any]) -> Pipeline:
     pipeline: Pipeline = vars(prefetcher)["_Prefetcher__pipeline"]
     return pipeline
 

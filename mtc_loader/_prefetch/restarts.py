@@ -11,20 +11,14 @@ import torch
 from torch.utils import data
 
 from .adapters import ADAPTERS
+from .samplers import STOCK_SAMPLERS
 
 _COLLECTIONS = (list, tuple, range, dict, set, frozenset, collections.deque, str, bytes)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
-_SAMPLERS = (
-    data.SequentialSampler,
-    data.RandomSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-    data.DistributedSampler,
-)
 # None stands for an object that is iterated by its indices.
 _FROM_THE_START: list[object] = [
     None,
-    *(vars(cls)["__iter__"] for cls in (*_COLLECTIONS, *_VIEWS, *_SAMPLERS)),
+    *(vars(cls)["__iter__"] for cls in (*_COLLECTIONS, *_VIEWS, *STOCK_SAMPLERS)),
     np.ndarray.__iter__,
     torch.Tensor.__iter__,
 ]

@@ -11,9 +11,17 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from .. import _compat
+from .._containers import Movement
 from .._options import Settings
-from .._workers import Channel, Unpacking, can_pack, open_channel, packing_workers
-from . import restarts
+from .._workers import (
+    Channel,
+    Unpacking,
+    can_pack,
+    join_running_workers,
+    open_channel,
+    packing_workers,
+)
+from . import restarts, samplers
 from .adapters import ADAPTERS
 from .disposal import dispose
 
@@ -24,11 +32,21 @@ _UNPACKED = (
     "pin_memory=False."
 )
 
+_SEEN = (
+    "The source is read on demand, because its code runs in this process, where reading ahead "
+    "could change what it draws or sees. Give it workers and one of PyTorch's samplers, or pass "
+    "background=True if that does not matter."
+)
+
 
 class Source:
-    def __init__(self, iterable: Iterable[Any], settings: Settings) -> None:
+    def __init__(
+        self, iterable: Iterable[Any], settings: Settings, movement: Movement | None
+    ) -> None:
+        """With a `movement`, the prefetcher stands inside a framework."""
         self.iterable: Any = iterable
         self.settings = settings
+        self.movement = movement
         self.is_loader = isinstance(iterable, DataLoader)
         self._look_inside()
         self.is_stateful = callable(getattr(iterable, "state_dict", None))
@@ -42,6 +60,14 @@ class Source:
         self.plain_routes: dict[str, None] = {}
         #: Those that came from workers the ordinary way.
         self.unpacked_batches = 0
+        #: An iterator that somebody else has begun, for the next pass to go on with.
+        self.adopted: Iterator[Any] | None = None
+        #: A framework promises the same numbers, and the user has not asked to read ahead.
+        self.waits_for_demand = (
+            movement is not None and settings["background"] is None and not self._is_read_unseen()
+        )
+        if self.waits_for_demand:
+            self.plain_routes[_SEEN] = None
         self._packs: bool = settings["pack_in_workers"]
 
     def __del__(self) -> None:
@@ -62,6 +88,16 @@ class Source:
         inside = [each for adapter in ADAPTERS for each in adapter.loaders_inside(source)]
         self._inside = list(filter(can_pack, inside))
 
+    def _is_read_unseen(self) -> bool:
+        """Whether no code of the user's runs in this process as a batch is read."""
+        if not self.has_workers:
+            return type(self.iterable) in (list, tuple)
+        loader = self.loader
+        is_stock = self._behind is not None or type(loader).__iter__ is DataLoader.__iter__
+        if not is_stock and not any(adapter.iterates_unseen(loader) for adapter in ADAPTERS):
+            return False
+        return isinstance(loader.dataset, IterableDataset) or samplers.draws_at_its_start(loader)
+
     def may_own_workers(self, part: object) -> bool:
         """For the source or its iterator. A generator that a thread of ours ran may end on one."""
         hides_them = isinstance(part, GeneratorType) and self.is_read_in_background
@@ -70,7 +106,9 @@ class Source:
     @property
     def is_read_in_background(self) -> bool:
         background: bool | None = self.settings["background"]
-        return (self.has_workers or not self.is_loader) if background is None else background
+        if background is None:
+            return (self.has_workers or not self.is_loader) and not self.waits_for_demand
+        return background
 
     @property
     def suits_any_thread(self) -> bool:
@@ -134,8 +172,8 @@ class Source:
         loader = self.loader
         if not isinstance(loader, DataLoader):
             return []
-        batcher = loader.batch_sampler
-        owners = (loader, loader.sampler, batcher, getattr(batcher, "sampler", None))
+        batchers = samplers.chain_of(loader)
+        owners = (loader, loader.sampler, *batchers, getattr(batchers[-1], "sampler", None))
         found = {id(each): each for each in (getattr(x, "generator", None) for x in owners)}
         found.pop(id(torch.default_generator), None)
         return [each for each in found.values() if isinstance(each, torch.Generator)]
@@ -150,8 +188,11 @@ class Source:
 
     def start(self) -> Iterator[Any]:
         self._look_inside()  # A pipeline can be given more stages at any time.
+        iterator, self.adopted = self.adopted, None
         with self.packing():
-            iterator: Iterator[Any] = iter(self.iterable)
+            iterator = iter(self.iterable) if iterator is None else iterator
+        if self._packs and self.channel is not None:
+            join_running_workers(iterator, self.channel, self.pins)
         return iterator
 
     @contextlib.contextmanager

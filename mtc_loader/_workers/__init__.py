@@ -3,6 +3,7 @@
 from .channel import Channel, Selection, open_channel
 from .collate import PackedCollate, packed_collate
 from .gate import Abandoned, Gate, Waiter, current, gate_of
+from .joining import join_running_workers
 from .launching import can_pack, packing_workers
 from .messages import Packet, Unpacking
 
@@ -18,6 +19,7 @@ __all__ = [
     "can_pack",
     "current",
     "gate_of",
+    "join_running_workers",
     "open_channel",
     "packed_collate",
     "packing_workers",

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import threading
 import warnings
 import weakref
 from collections.abc import Hashable
@@ -45,6 +46,8 @@ class Channel:
         if inherited is None:
             # Closing the file is not enough: every process that was forked since holds it too.
             weakref.finalize(self, self._file.trim).atexit = False
+        #: Threads that pass its packets on to the loader's iterator, and must leave them whole.
+        self.relays: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._can_pin = True
         self._warned = False
         _CHANNELS[self.token] = self
@@ -78,10 +81,14 @@ class Channel:
     def __reduce__(self) -> tuple[Any, ...]:
         if context.get_spawning_popen() is None:
             return Channel, (self._options,)
-        return _inherit, (self._options, self.token, reduction.DupFd(self._fd))
+        return inherit, self.bequest()
+
+    def bequest(self) -> tuple[Any, ...]:
+        """The arguments of `inherit`, for one other process."""
+        return self._options, self.token, reduction.DupFd(self._fd)
 
 
-def _inherit(options: Settings, token: str, fd: Any) -> Channel:
+def inherit(options: Settings, token: str, fd: Any) -> Channel:
     return Channel(options, (token, fd.detach()))
 
 

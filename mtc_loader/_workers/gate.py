@@ -3,6 +3,7 @@
 import queue
 import select
 import threading
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
@@ -48,11 +49,17 @@ class Gate:
         self._pipe = _compat.pipe_of(results)
         #: All that waiters have spent waiting.
         self.idle_seconds = 0.0
+        #: Is applied to each result, for any caller.
+        self.opener: Callable[[Any], Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._results, name)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        result = self._await(block, timeout)
+        return result if self.opener is None else self.opener(result)
+
+    def _await(self, block: bool, timeout: float | None) -> Any:
         waiter = current.waiter
         if waiter is None or waiter.gate is not self or timeout is None:
             return self._results.get(block, timeout)

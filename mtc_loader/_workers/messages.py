@@ -5,6 +5,7 @@ thread has asked for packets in order to upload them.
 """
 
 import pickle
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -29,7 +30,9 @@ class Packet(NamedTuple):
     pin: bool
 
 
-class _Message:
+class Message:
+    """Unpickles as what the function returns."""
+
     def __init__(self, receive: Callable[..., Any], *arguments: Any) -> None:
         self._call = (receive, arguments)
 
@@ -48,9 +51,9 @@ def message_for(batch: Any, holes: Holes, channel: Channel, pin: bool) -> Any:
             pickled = dumps(objects)
             ticket = slot.ticket()
             slot.hand_over()
-            return _Message(_receive, channel.token, ticket, pickled, pin)
+            return Message(_receive, channel.token, ticket, pickled, pin)
     except OSError as error:
-        fallback = _Message(_receive_unpacked, channel.token, str(error), batch)
+        fallback = Message(_receive_unpacked, channel.token, str(error), batch)
     except Exception:
         pass  # Sent the ordinary way, the batch meets the same error in the trainer, or none.
     holes.fill([None] * len(holes.tensors))
@@ -61,7 +64,19 @@ def _receive(token: str, ticket: tuple[int, int], pickled: bytes, pin: bool) -> 
     channel = Channel.find(token)
     slot = channel.file.redeem(*ticket)
     objects = pickle.loads(pickled)
-    return _unless_wanted(Packet(channel, slot, objects, pin))
+    packet = Packet(channel, slot, objects, pin)
+    is_relayed = channel.relays and threading.current_thread() in channel.relays
+    return Sealed(packet) if is_relayed else _unless_wanted(packet)
+
+
+class Sealed:
+    """A packet, in a form that a loader's pinning does not look into."""
+
+    def __init__(self, packet: Packet) -> None:
+        self._packet = packet
+
+    def open(self) -> Any:
+        return _unless_wanted(self._packet)
 
 
 def _unless_wanted(packet: Packet) -> Any:

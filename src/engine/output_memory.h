@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "device/device.h"
 
@@ -44,6 +45,20 @@ class FreshMemory final : public OutputMemory {
 
  private:
   std::optional<c10::Stream> pool_;
+};
+
+// An address for each leaf, none of which is packed. The caller keeps that memory alive, and away
+// from all other work, until the transfer is done.
+class CallersMemory final : public OutputMemory {
+ public:
+  explicit CallersMemory(std::vector<std::byte*> addresses) : addresses_(std::move(addresses)) {}
+
+  c10::Storage take(const Request& request, size_t leaf, int64_t bytes) const override;
+  bool owns_padding() const override { return false; }
+  void use_on(const c10::Storage& /*storage*/, const DeviceStream& /*consumer*/) const override {}
+
+ private:
+  std::vector<std::byte*> addresses_;
 };
 
 }  // namespace mtc

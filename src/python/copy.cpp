@@ -68,6 +68,7 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
                   .file = std::move(file),
                   .settled = circumstances.settled,
                   .inference_mode = circumstances.inference_mode,
+                  .output_memory = std::move(walk.output_memory),
                   .device_work = std::move(walk.device_work)};
   request.prefer_callers_pool = request.file || (spec.options.independent && !prefetching);
   if (target.is_host()) {

@@ -19,7 +19,8 @@ namespace mtc {
 namespace {
 
 // `options` holds every copy option, checked, under its public name.
-Spec make_spec(const py::object& device, bool always_copy, const py::dict& options, bool pins) {
+Spec make_spec(const py::object& device, bool always_copy, const py::dict& options, bool pins,
+               const py::object& classify) {
   const auto flag = [&](const char* name) { return options[name].cast<bool>(); };
   const auto size = [&](const char* name) { return options[name].cast<int64_t>(); };
   return {.destination = {.device = c10::Device(py::str(device).cast<std::string>()),
@@ -34,12 +35,14 @@ Spec make_spec(const py::object& device, bool always_copy, const py::dict& optio
           .exclude = options["exclude"].cast<py::frozenset>(),
           .casts = Casts(options["dtype"]),
           .convert_numpy = flag("convert_numpy"),
-          .pins = pins};
+          .pins = pins,
+          .classify = classify.is_none() ? py::object() : classify};
 }
 
 void bind_spec(py::module_& module) {
   py::class_<Spec>(module, "Spec", py::module_local())
-      .def(py::init(&make_spec), py::arg(), py::arg(), py::arg(), py::arg("pins") = false);
+      .def(py::init(&make_spec), py::arg(), py::arg(), py::arg(), py::arg("pins") = false,
+           py::arg("classify") = py::none());
 
   py::enum_<NodeKind>(module, "RecordKind", py::module_local())
       .value("NAMED_TUPLE", NodeKind::kNamedTuple)
@@ -96,6 +99,10 @@ void bind_copy(py::module_& module) {
   module.def("copy_file", [](int fd, const py::list& arrays, const Spec& spec) {
     return CopyPtr(new Copy(walk_file_arrays(arrays), spec, {.background = false, .settled = true},
                             std::make_shared<File>(fd)));
+  });
+  module.def("fill_from_file", [](int fd, const py::list& places, const Spec& spec) {
+    return CopyPtr(new Copy(walk_file_places(places, spec.destination.device), spec,
+                            {.background = false, .settled = true}, std::make_shared<File>(fd)));
   });
   module.def("set_resizable", [](py::handle tensor, bool resizable) {
     if (PyObject_TypeCheck(tensor.ptr(), tensor_type()) == 0) {

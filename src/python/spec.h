@@ -18,6 +18,8 @@ struct Spec {
   bool convert_numpy = true;
   // The source would have pinned its batches, and has left that to us.
   bool pins = false;
+  // If set, it takes the place of the hook of that name.
+  py::object classify{};
 };
 
 }  // namespace mtc

@@ -10,7 +10,7 @@ const Treatments::Way& Treatments::ask(PyTypeObject* type) {
   way.type = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(type));
   way.is_rows = way.type.is(py::type::handle_of<Rows>());
   if (!way.is_rows) {
-    way.treatment = call(hooks().classify, way.type, py::bool_(in_worker_));
+    way.treatment = call(classify_, way.type, py::bool_(in_worker_));
     if (py::isinstance<Record>(way.treatment)) {
       way.described = way.treatment;
       way.record = &way.described.cast<const Record&>();

@@ -24,7 +24,7 @@ class Treatments {
     bool is_pad = false;
   };
 
-  explicit Treatments(bool in_worker) : in_worker_(in_worker) {}
+  Treatments(py::handle classify, bool in_worker) : classify_(classify), in_worker_(in_worker) {}
 
   // The reference lasts as long as this object.
   const Way& of(PyTypeObject* type) {
@@ -39,6 +39,7 @@ class Treatments {
  private:
   const Way& ask(PyTypeObject* type);
 
+  py::handle classify_;
   bool in_worker_;
   std::unordered_map<PyTypeObject*, Way> ways_;
   PyTypeObject* last_type_ = nullptr;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "engine/device_work.h"
+#include "engine/output_memory.h"
 #include "plan/leaf.h"
 #include "python/spec.h"
 #include "python/tree.h"
@@ -42,6 +43,7 @@ struct Walk {
   Tree tree;
   LeafList leaves;
   std::shared_ptr<DeviceWork> device_work;
+  std::shared_ptr<const OutputMemory> output_memory;
   Sources sources;
   // The results of the leaves' own `.to()`.
   std::vector<py::object> moved;

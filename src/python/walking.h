@@ -176,7 +176,7 @@ class Walker {
   bool reads_names_;
   NamedDtype named_;
   PyTypeObject* tensor_type_ = tensor_type();
-  Treatments treatments_{hand_off_};
+  Treatments treatments_{spec_->classify ? spec_->classify : hooks().classify, hand_off_};
   c10::SmallVector<PyObject*, 16> parents_;
   c10::SmallVector<Pending, kMaxPending> pending_;
   // The node being visited, and the one to blame for an error.

@@ -1,0 +1,61 @@
+"""Has the workers of a StatefulDataLoader pack, although they have started without us.
+
+Such a loader starts them as soon as it is asked for its state, and their seeds and their order are
+drawn by then. So they are not started again. Each is told through its queue of tasks, and packs
+what it sends from then on.
+"""
+
+import contextlib
+import queue
+from functools import partial
+from typing import Any
+
+from .. import _compat
+from .channel import Channel, inherit
+from .collate import PackedCollate
+from .gate import gate_of
+from .messages import Message, Sealed, message_for
+from .stacking import Holes
+
+
+def join_running_workers(iterator: object, channel: Channel, pin: bool) -> None:
+    """Does nothing for any other iterator, or for workers that pack already."""
+    workers = _compat.stateful_workers(iterator)
+    if workers is None or (gate := gate_of(iterator)) is None:
+        return
+    for process, tasks in zip(workers.processes, workers.tasks, strict=True):
+        if hasattr(process, "mtc_loader_channel"):
+            continue
+        if workers.pinner is not None:
+            gate.opener = _opened
+            channel.relays.add(workers.pinner)
+        process.mtc_loader_channel = channel
+        # An iterator that has been read to its end has closed its queues.
+        with contextlib.suppress(ValueError):
+            tasks.put(Message(_start_packing, channel.bequest(), pin))
+
+
+def _start_packing(bequest: tuple[Any, ...], pin: bool) -> None:
+    """Runs in the worker, inside its wait for a task. That wait then seems to have timed out."""
+    with contextlib.suppress(Exception):  # Its batches then travel the ordinary way.
+        channel, arguments = inherit(*bequest), _compat.own_worker_arguments()
+        if arguments is not None and not isinstance(arguments["collate_fn"], PackedCollate):
+            results = arguments["data_queue"]
+            results.put = partial(_put_packed, results.put, channel, pin)
+    raise queue.Empty
+
+
+def _put_packed(
+    put: Any, channel: Channel, pin: bool, item: Any, *args: Any, **kwargs: Any
+) -> None:
+    match item:
+        case (int(index), tuple((batch, worker, state))) if not _compat.is_signal(batch):
+            item = index, (message_for(batch, Holes(), channel, pin), worker, state)
+    put(item, *args, **kwargs)
+
+
+def _opened(result: Any) -> Any:
+    match result:
+        case (index, (Sealed() as sealed, worker, state)):
+            return index, (sealed.open(), worker, state)
+    return result
