@@ -5,22 +5,21 @@ from pathlib import Path
 
 import torch
 
-from mtc_loader import load
+from mtc_loader import load, load_into
 
 
 def main() -> None:
     model = torch.nn.TransformerEncoderLayer(256, 4)
     optimizer = torch.optim.AdamW(model.parameters())
+    restored = torch.nn.TransformerEncoderLayer(256, 4)
+    restored.to("cuda" if torch.cuda.is_available() else "cpu")
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.pt")
-        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
-        state = load(path)
+        torch.save(model.state_dict(), Path(folder, "model.pt"))
+        torch.save(optimizer.state_dict(), Path(folder, "optimizer.pt"))
 
-    # With assign=True the model takes the loaded tensors, so its own never need memory.
-    with torch.device("meta"):
-        restored = torch.nn.TransformerEncoderLayer(256, 4)
-    restored.load_state_dict(state["model"], assign=True)
-    torch.optim.AdamW(restored.parameters()).load_state_dict(state["optimizer"])
+        load_into(restored, folder)  # The weights are never on the GPU twice.
+        state = load(Path(folder, "optimizer.pt"))
+    torch.optim.AdamW(restored.parameters()).load_state_dict(state)
     same = torch.equal(restored.linear1.weight.cpu(), model.linear1.weight)
     print(f"loaded to {restored.linear1.weight.device}; weights equal: {same}")
 

@@ -1,7 +1,7 @@
 """Moves nested PyTorch batches to the GPU, packed, pinned and ahead of time."""
 
 from . import _hooks, _integrations, _legacy
-from ._checkpoint import load
+from ._checkpoint import load, load_into
 from ._containers import register_container
 from ._contiguity import contiguity_report, enforce_contiguity
 from ._copy import AsyncCopyHandle, start_copy
@@ -20,6 +20,7 @@ __all__ = [
     "contiguity_report",
     "enforce_contiguity",
     "load",
+    "load_into",
     "packed_collate",
     "register_container",
     "start_copy",

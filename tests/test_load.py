@@ -1,5 +1,7 @@
+import argparse
 import io
 import json
+import mmap
 import pickle
 import random
 import zipfile
@@ -113,6 +115,83 @@ def test_other_forms_give_the_same_result(device, path, form, monkeypatch, take_
         monkeypatch.delattr(torch_zip, "_load_directly")
     source = io.BytesIO(path.read_bytes()) if form == "file object" else str(path)
     assert_same(load(source, device, weights_only=safely), expected)
+
+
+class Remote:
+    """Has no more than `torch.load` needs, and returns less than it is asked for."""
+
+    def __init__(self, data):
+        self._file = io.BytesIO(b"before" + data)
+        self._file.seek(6)
+        self.seek, self.tell = self._file.seek, self._file.tell
+
+    def read(self, size=-1):
+        return self._file.read(min(size, 1000))
+
+
+class Unseekable(Remote):
+    def __init__(self, data):
+        self._file = io.BytesIO(data)
+
+
+def mapped(data):
+    memory = mmap.mmap(-1, len(data))
+    memory[:] = data
+    return memory
+
+
+@pytest.mark.parametrize("kind", [Remote, Unseekable, mapped])
+@pytest.mark.parametrize("save", [torch.save, safetensors.save_file])
+def test_any_file_object_will_do(path, kind, save):
+    state = {"x": torch.rand(10_000)}
+    save(state, path)
+    assert_same(load(kind(path.read_bytes()), "cpu"), state)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.half])
+def test_the_meta_device(path, dtype):
+    weight = torch.ones(99)
+    for save, tied in ((torch.save, weight), (safetensors.save_file, weight.clone())):
+        save({"a": weight, "tied": tied}, path)
+        result = load(path, "meta", dtype=dtype)["tied"]
+        assert (result.is_meta, result.shape, result.dtype) == (True, (99,), dtype or torch.float)
+
+
+@pytest.mark.filterwarnings("ignore:Environment variable")
+def test_torchs_own_settings_mean_what_they_mean_there(path, monkeypatch):
+    torch.save(argparse.Namespace(a=1), path)
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    with torch.utils.serialization.config.patch({"load.mmap": True}):
+        assert load(path, "cpu").a == 1
+    with pytest.raises(pickle.UnpicklingError):
+        load(path, "cpu", weights_only=True)
+    monkeypatch.delenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
+    with pytest.raises(pickle.UnpicklingError):
+        load(path, "cpu", weights_only=False)
+
+
+def test_a_parameter_of_torchs_that_we_do_not_know_means_the_plain_route(path, monkeypatch):
+    def new_load(zip_file, map_location, pickle_module, overall_storage=None, check=0, **options):
+        assert overall_storage is None
+        return old_load(zip_file, map_location, pickle_module, **options)
+
+    old_load = torch.serialization._load
+    monkeypatch.setattr(torch.serialization, "_load", new_load)
+    torch.save(torch.ones(2), path)
+    assert_same(load(path, "cpu"), torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_sparse_indices_are_refused_where_torch_refuses_them(path):
+    def outcome(read):
+        try:
+            return read(path, "cpu").shape
+        except (RuntimeError, ValueError, pickle.UnpicklingError):
+            return "refused"
+
+    torch.save(torch.sparse_coo_tensor([[9]], [1.0], (2,), check_invariants=False), path)
+    assert outcome(load) == outcome(torch.load)
 
 
 def test_the_other_byte_order(device, path):

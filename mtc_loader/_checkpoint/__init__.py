@@ -1,61 +1,113 @@
-"""Loads checkpoints straight to a device."""
+"""Loads checkpoints straight to a device, or into a model."""
 
-import io
-import os
-import pickle
-from typing import IO, Any
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
+from .._copy import start_copy
 from .._devices import DeviceLike, resolve_device
-from . import safetensors, slow, torch_zip
-from .reading import Damaged, Input
+from .._options import casts
+from . import formats, into, shards
+from .filling import fill_or_copy
+from .reading import AS_TORCH_DOES
+from .shards import Checkpoint, Shards
+from .targets import identity_of
 
-_ZIP_MAGIC = b"PK\x03\x04"
-# The legacy format opens with this number, pickled.
-_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little"), b"119547037146038801333356"
+_FILES_AT_ONCE = 2
 
 
 def load(
-    f: str | os.PathLike[str] | IO[bytes], device: DeviceLike = None, *, weights_only: bool = True
+    f: Checkpoint,
+    device: DeviceLike = None,
+    *,
+    weights_only: bool = AS_TORCH_DOES,
+    dtype: torch.dtype | Mapping[Any, torch.dtype] | None = None,
 ) -> Any:
     """Returns what `torch.load(f, map_location=device)` returns, read in parallel.
 
     Args:
-        f: A path or a binary file object: a file of `torch.save`, or a `.safetensors` file.
+        f: A file of `torch.save` or a `.safetensors` file, as a path or a binary file object. It
+            can also be a model's folder, its `*.index.json` or a list of files, whose dicts are
+            merged.
         device: The target. None is the current CUDA device, or the CPU where there is none.
+        weights_only: As for `torch.load`. False lets the file run any code.
+        dtype: One dtype for the floating-point tensors, or a mapping, as for `start_copy`.
+
+    Raises:
+        FileNotFoundError: A file is missing.
+        ValueError: A file is damaged or of no known format, a key is in two files, or a folder
+            holds several checkpoints.
+    """
+    target = resolve_device(device)
+    casts("dtype", dtype)
+    with shards.opened(f) as files:
+        if dtype is None:
+            return files.merge(_read_all(files, target, weights_only))
+        return files.merge(_read_and_cast(files, target, weights_only, dtype))
+
+
+def load_into(
+    target: torch.nn.Module | Mapping[str, torch.Tensor],
+    f: Checkpoint,
+    *,
+    strict: bool = True,
+    weights_only: bool = AS_TORCH_DOES,
+) -> Any:
+    """Does what `target.load_state_dict(load(f, "cpu"))` does, with no second copy of the weights.
+
+    It returns the `missing_keys` and the `unexpected_keys`. A tied weight needs only one of its
+    names in the file. Of a training checkpoint, it takes the entry `"state_dict"`.
+
+    Args:
+        target: A module, or a mapping from names to the tensors to fill.
+        f: As for `load`.
+        strict: Whether a missing or an unexpected key is an error.
         weights_only: As for `torch.load`. False lets the file run any code.
 
     Raises:
-        ValueError: The file is damaged or of no known format.
+        RuntimeError: The keys or the shapes do not fit. As after an error of `load`'s about a
+            file's header or size, the target is unchanged.
     """
-    target = resolve_device(device)
-    if isinstance(f, (str, os.PathLike)):
-        with open(f, "rb") as file:  # noqa: PTH123
-            return _load(Input.of(file, os.fsdecode(f), direct=True), target, weights_only)
-    if not hasattr(f, "read") or isinstance(f, io.TextIOBase):
-        raise TypeError(f"f must be a path or a binary file object, got {type(f).__name__}")
-    name = str(getattr(f, "name", f"<{type(f).__name__}>"))
-    return _load(Input.of(f, name, direct=False), target, weights_only)
+    into.require_target(target)
+    with shards.opened(f) as files:
+        outlines = [formats.outline(source, weights_only) for source in files.sources]
+        state = files.merge([into.weights_of(each.content) for each in outlines], as_dict=True)
+        return into.write(target, state, outlines, strict)
 
 
-def _load(source: Input, device: torch.device, weights_only: bool) -> Any:
-    try:
-        head = source.read(0, min(source.size, 32))
-        if not head:
-            raise Damaged("it is empty")
-        if head.startswith(_ZIP_MAGIC):
-            return torch_zip.load(source, device, weights_only)
-        if any(magic in head for magic in _LEGACY_MAGIC):
-            return slow.load(source, device, weights_only, most_bytes=source.size)
-        if head[8:9] == b"{":
-            return safetensors.load(source, device)
-        raise Damaged("it is neither a file of torch.save nor a safetensors file")
-    except Damaged as error:
-        raise ValueError(f"cannot load {source.name}: {error}") from error.__cause__
-    except (pickle.UnpicklingError, torch.OutOfMemoryError) as error:
-        raise type(error)(f"cannot load {source.name}: {error}") from error
-    except (MemoryError, OSError, ImportError):
-        raise
-    except Exception as error:  # An unpickler fails in every way on bytes that are wrong.
-        raise ValueError(f"cannot load {source.name}: {type(error).__name__}: {error}") from error
+def _read_all(files: Shards, device: torch.device, weights_only: bool) -> list[Any]:
+    """The next file is under way before the last one ends, so the bus never pauses."""
+    starts = [formats.prepare(source, device, weights_only) for source in files.sources]
+    results: list[Any] = []
+    reading: deque[Callable[[], Any]] = deque()
+    for start in starts:
+        if len(reading) == _FILES_AT_ONCE:
+            results.append(reading.popleft()())
+        reading.append(start())
+    return results + [finish() for finish in reading]
+
+
+def _read_and_cast(
+    files: Shards, device: torch.device, weights_only: bool, dtype: Any
+) -> list[Any]:
+    """A dict of tensors is cast piece by piece. Anything else is read whole, and cast then."""
+    outlines = [formats.view(source, weights_only) for source in files.sources]
+    results, pairs = [], []
+    for source, outline in zip(files.sources, outlines, strict=True):
+        if outline is None or not outline.is_flat:
+            content = formats.prepare(source, device, weights_only)()()
+            results.append(start_copy(content, device, dtype=dtype, convert_numpy=False).get())
+            continue
+        state = start_copy(outline.content, "meta", dtype=dtype).get()
+        made: dict[Any, torch.Tensor] = {}
+        for key, saved in outline.content.items():
+            identity = identity_of(saved), state[key].dtype
+            if identity not in made:
+                made[identity] = torch.empty_like(state[key], device=device)
+                pairs.append((made[identity], saved, outline.find(saved)))
+            state[key] = made[identity]
+        results.append(state)
+    fill_or_copy(pairs)
+    return results

@@ -1,12 +1,15 @@
 """Reads ranges of a checkpoint into tensors."""
 
+import contextlib
 import io
 import math
 import os
+import pickle
+import shutil
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 import torch
 
@@ -16,43 +19,106 @@ from .._options import default_spec
 
 # Where an array starts in the file, its dtype and its shape.
 Array = tuple[int, torch.dtype, Sequence[int]]
+# Starts reading a file. What it returns waits for the content.
+Start = Callable[[], Callable[[], Any]]
+
+
+class _Default(int):
+    def __repr__(self) -> str:
+        return "True"
+
+
+#: True, unless the environment tells `torch.load` otherwise. It overrules no explicit argument.
+AS_TORCH_DOES: Any = _Default(True)
 
 
 class Damaged(Exception):
-    """What is wrong with the file. `load` adds its name."""
+    """What is wrong with the file. `naming` adds its name."""
 
 
-@dataclass(frozen=True)
+class _Remainder(io.RawIOBase):
+    """A file object from its position on, whose reads are never short. It needs no other methods
+    than `torch.load` does."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._start = file, file.tell()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._file.seek(offset + self._start * (whence == os.SEEK_SET), whence)
+        return self._file.tell() - self._start
+
+    def readinto(self, buffer: Any) -> int:
+        view, done = memoryview(buffer).cast("B"), 0
+        while done < len(view) and (data := self._file.read(min(len(view) - done, 1 << 24))):
+            view[done : done + len(data)] = data
+            done += len(data)
+        return done
+
+
+@dataclass(frozen=True, eq=False)
 class Input:
-    file: IO[bytes]
+    file: Any
     name: str
-    start: int
     size: int
     #: Whether the engine may read through the file's descriptor.
     direct: bool
 
     @staticmethod
-    def of(file: IO[bytes], name: str, direct: bool) -> "Input":
-        if not file.seekable():
-            file, direct = io.BytesIO(file.read()), False
-        direct = direct and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-        start = file.tell()
-        return Input(file, name, start, file.seek(0, os.SEEK_END) - start, direct)
+    def of_path(file: IO[bytes], name: str) -> "Input":
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            return Input.of_object(file, name)
+        # The kernel then reads further ahead in a file that is not in its cache.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+        return Input(file, name, status.st_size, True)
+
+    @staticmethod
+    def of_object(file: IO[bytes], name: str) -> "Input":
+        try:
+            file.seek(file.tell())
+        except (AttributeError, OSError):
+            stream, file = file, io.BytesIO()
+            shutil.copyfileobj(stream, file)
+            file.seek(0)
+        remainder = _Remainder(file)
+        return Input(remainder, name, remainder.seek(0, os.SEEK_END), False)
 
     def read(self, offset: int, count: int) -> bytes:
-        if offset < 0 or offset + count > self.size:
+        data = b""
+        if offset >= 0 and offset + count <= self.size:
+            self.file.seek(offset)
+            data = self.file.read(count)
+        if len(data) != count:
             raise Damaged(f"it is truncated: it has {self.size} bytes and needs {offset + count}")
-        if self.direct:
-            return os.pread(self.file.fileno(), count, offset)
-        self.file.seek(self.start + offset)
-        return self.file.read(count)
+        return data
 
-    def rewound(self) -> IO[bytes]:
-        self.file.seek(self.start)
+    def rewound(self) -> Any:
+        self.file.seek(0)
         return self.file
 
     def suits_engine(self, device: torch.device) -> bool:
         return self.direct and device.type in ("cpu", "cuda")
+
+
+@contextlib.contextmanager
+def naming(source: Input) -> Iterator[None]:
+    """Errors in here name the file."""
+    try:
+        yield
+    except Damaged as error:
+        raise ValueError(f"cannot load {source.name}: {error}") from error.__cause__
+    except (pickle.UnpicklingError, torch.OutOfMemoryError) as error:
+        raise type(error)(f"cannot load {source.name}: {error}") from error
+    except (MemoryError, OSError, ImportError):
+        raise
+    except Exception as error:  # An unpickler fails in every way on bytes that are wrong.
+        raise ValueError(f"cannot load {source.name}: {type(error).__name__}: {error}") from error
 
 
 def byte_count(array: Array) -> int:
@@ -73,4 +139,6 @@ def require_inside_and_apart(source: Input, ranges: list[tuple[int, int, str]]) 
 
 def start_reading(source: Input, arrays: list[Array], device: torch.device) -> _C.Copy:
     cuda_is_usable(device)
-    return _C.copy_file(source.file.fileno(), arrays, default_spec(device, False))
+    copy = _C.copy_file(source.file.fileno(), arrays, default_spec(device, False))
+    copy.peek()
+    return copy

@@ -2,11 +2,21 @@
 
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .reading import Array, Damaged, Input, byte_count, require_inside_and_apart, start_reading
+from .outline import MappedFile, Outline
+from .reading import (
+    Array,
+    Damaged,
+    Input,
+    Start,
+    byte_count,
+    require_inside_and_apart,
+    start_reading,
+)
 
 _LENGTH_BYTES = 8
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
@@ -35,13 +45,23 @@ _DTYPES = {
 }
 
 
-def load(source: Input, device: torch.device) -> dict[str, torch.Tensor]:
+def prepare(source: Input, device: torch.device, _weights_only: bool) -> Start:
     arrays = read_header(source)
-    if source.suits_engine(device) and sys.byteorder == "little":
-        tensors = start_reading(source, list(arrays.values()), device).get()
-    else:
-        tensors = [_read_slowly(source, array).to(device) for array in arrays.values()]
-    return dict(zip(arrays, tensors, strict=True))
+
+    def start() -> Callable[[], Any]:
+        if not source.suits_engine(device) or sys.byteorder != "little":
+            return lambda: {name: _read_slowly(source, x, device) for name, x in arrays.items()}
+        copy = start_reading(source, list(arrays.values()), device)
+        return lambda: dict(zip(arrays, copy.get(), strict=True))
+
+    return start
+
+
+def view(mapped: MappedFile, _weights_only: bool) -> Outline | None:
+    if sys.byteorder != "little":
+        return None
+    arrays = read_header(mapped.source)
+    return Outline({name: mapped.tensor(array) for name, array in arrays.items()}, mapped)
 
 
 def read_header(source: Input) -> dict[str, Array]:
@@ -66,7 +86,7 @@ def read_header(source: Input) -> dict[str, Array]:
 def _array(name: str, entry: Any, data_start: int) -> Array:
     if not isinstance(entry, dict):
         raise Damaged(f"the entry for {name!r} is not an object")
-    code, shape, offsets = (entry.get(key) for key in ("dtype", "shape", "data_offsets"))
+    code, shape, offsets = map(entry.get, ("dtype", "shape", "data_offsets"))
     if not isinstance(code, str) or code not in _DTYPES:
         raise Damaged(f"{name!r} has the unknown dtype {code!r}")
     if not isinstance(shape, list) or len(shape) > _MAX_RANK or not all(map(_is_size, shape)):
@@ -87,12 +107,14 @@ def _is_size(value: Any) -> bool:
     return type(value) is int and 0 <= value < 1 << 62
 
 
-def _read_slowly(source: Input, array: Array) -> torch.Tensor:
+def _read_slowly(source: Input, array: Array, device: torch.device) -> torch.Tensor:
     offset, dtype, shape = array
+    if device.type == "meta":
+        return torch.empty(list(shape), dtype=dtype, device=device)
     tensor = torch.empty(list(shape), dtype=dtype, device="cpu")
     if tensor.nbytes > 0:
         data = bytearray(source.read(offset, tensor.nbytes))
         tensor.view(-1).view(torch.uint8).copy_(torch.frombuffer(data, dtype=torch.uint8))
     if sys.byteorder == "big":
         tensor.untyped_storage().byteswap(dtype)
-    return tensor
+    return tensor.to(device)

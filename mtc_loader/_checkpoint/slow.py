@@ -1,15 +1,25 @@
 """`torch.load` itself, kept from trusting the sizes that a file claims."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from .._extension import _C
-from .reading import Damaged, Input
+from .reading import AS_TORCH_DOES, Damaged, Input, Start
+
+
+def prepare(source: Input, device: torch.device, weights_only: bool) -> Start:
+    """For the legacy format, which has no header."""
+    return lambda: partial(load, source, device, weights_only, most_bytes=source.size)
 
 
 def load(source: Input, device: torch.device, weights_only: bool, most_bytes: int) -> Any:
     """`most_bytes` is all that the file's storages can hold together."""
+    chosen = None if weights_only is AS_TORCH_DOES else weights_only
+    plain_load = partial(torch.load, weights_only=chosen, mmap=False)
+    if device.type == "meta":
+        return plain_load(source.rewound(), map_location=device)
     placed: list[torch.Tensor] = []
 
     def place(storage: Any, _location: str) -> Any:
@@ -24,7 +34,7 @@ def load(source: Input, device: torch.device, weights_only: bool, most_bytes: in
         return moved
 
     try:
-        return torch.load(source.rewound(), map_location=place, weights_only=weights_only)
+        return plain_load(source.rewound(), map_location=place)
     except (RuntimeError, ValueError) as error:
         # Wrapper subclasses and TorchScript need to be told the device by name.
         if "map_location" not in str(error):
@@ -33,4 +43,4 @@ def load(source: Input, device: torch.device, weights_only: bool, most_bytes: in
         for tensor in placed:
             _C.set_resizable(tensor, True)
     placed.clear()
-    return torch.load(source.rewound(), map_location=device, weights_only=weights_only)
+    return plain_load(source.rewound(), map_location=device)

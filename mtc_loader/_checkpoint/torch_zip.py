@@ -3,6 +3,7 @@
 The engine reads every storage while PyTorch's own unpickler builds the tensors over them.
 """
 
+import contextlib
 import os
 import pickle
 import pickletools
@@ -10,20 +11,31 @@ import struct
 import sys
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.serialization import config
 
 from .. import _compat
+from .._devices import CPU
 from .._extension import _C
 from . import slow
-from .reading import Array, Damaged, Input, require_inside_and_apart, start_reading
+from .outline import MappedFile, Outline
+from .reading import Array, Damaged, Input, Start, require_inside_and_apart, start_reading
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BEST_DEFLATE_RATIO = 1032
-_BLIND_CALLS = {"collections OrderedDict", *_compat.BLIND_REBUILDS}
+# The state of a training run is made of these.
+_BLIND_CALLS = {
+    *(f"collections {name}" for name in ("OrderedDict", "Counter", "defaultdict")),
+    *(f"__builtin__ {name}" for name in ("set", "dict", "list")),
+    *("argparse Namespace", "pathlib PosixPath", "torch Size", "torch device"),
+    *_compat.BLIND_CALLS,
+}
 _TYPE_MODULES = ("torch", "torch.storage")
-_WEIGHTS_ONLY_OVERRIDES = ("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+
+_Unpickle = Callable[[torch.device, "_Storages"], Any]
 
 
 class _Record(NamedTuple):
@@ -35,8 +47,8 @@ class _Record(NamedTuple):
 class _Storages:
     """Takes the place of the mapped file that `torch.load(mmap=True)` slices storages out of."""
 
-    def __init__(self, offsets: list[int], tensors: list[torch.Tensor]) -> None:
-        self._tensors = dict(zip(offsets, tensors, strict=True))
+    def __init__(self, arrays: list[Array], tensors: list[torch.Tensor]) -> None:
+        self._tensors = {array[0]: x for array, x in zip(arrays, tensors, strict=True)}
 
     def __getitem__(self, place: slice) -> torch.UntypedStorage:
         tensor = self._tensors.get(place.start)
@@ -46,19 +58,48 @@ class _Storages:
         return (tensor if tensor.nbytes else torch.empty_like(tensor)).untyped_storage()
 
 
-def load(source: Input, device: torch.device, weights_only: bool) -> Any:
+def prepare(source: Input, device: torch.device, weights_only: bool) -> Start:
     records = _read_directory(source)
-    overridden = any(name in os.environ for name in _WEIGHTS_ONLY_OVERRIDES)
-    unpickle = None if overridden else _compat.archive_loader()
-    if unpickle and source.suits_engine(device) and _is_plain(source, records):
-        try:
-            return _load_directly(source, records, device, weights_only, unpickle)
-        except pickle.UnpicklingError:
-            if not weights_only:
-                raise
-            # torch.load explains what weights_only refused, and how to allow it.
-    most_bytes = sum(record.size for record in records.values())
-    return slow.load(source, device, weights_only, most_bytes)
+    unpickle = _unpickler(source, records, weights_only) if source.suits_engine(device) else None
+
+    def start() -> Callable[[], Any]:
+        if unpickle is not None:
+            with _unless_refused(weights_only):
+                return _load_directly(source, records, device, unpickle)
+        most_bytes = sum(record.size for record in records.values())
+        return partial(slow.load, source, device, weights_only, most_bytes)
+
+    return start
+
+
+def view(mapped: MappedFile, weights_only: bool) -> Outline | None:
+    source = mapped.source
+    records = _read_directory(source)
+    unpickle = _unpickler(source, records, weights_only)
+    if unpickle is not None and not _may_read_values(source, records):
+        arrays = _storages_in(records)
+        with _unless_refused(weights_only):
+            storages = _Storages(arrays, list(map(mapped.tensor, arrays)))
+            return Outline(unpickle(CPU, storages), mapped)
+    return None
+
+
+def _is_restricted(weights_only: bool) -> bool:
+    """Where the environment has a say, what this refuses is left to `torch.load`."""
+    return bool(weights_only) or "TORCH_FORCE_WEIGHTS_ONLY_LOAD" in os.environ
+
+
+def _unless_refused(weights_only: bool) -> contextlib.suppress:
+    """`torch.load` explains what weights_only has refused, and how to allow it."""
+    return contextlib.suppress(*[pickle.UnpicklingError] * _is_restricted(weights_only))
+
+
+def _unpickler(source: Input, records: dict[str, _Record], weights_only: bool) -> _Unpickle | None:
+    unpickle = _compat.archive_loader()
+    if unpickle is None or config.load.calculate_storage_offsets or not _is_plain(source, records):
+        return None
+    is_restricted = _is_restricted(weights_only)
+    return lambda device, storages: unpickle(source.rewound(), device, is_restricted, storages)
 
 
 def _read_directory(source: Input) -> dict[str, _Record]:
@@ -69,7 +110,7 @@ def _read_directory(source: Input) -> dict[str, _Record]:
         raise Damaged(f"it is truncated, or its zip directory is damaged ({error})") from error
     records, ranges = {}, []
     for entry in entries:
-        header = entry.header_offset - source.start
+        header = entry.header_offset
         magic, *lengths = _LOCAL_HEADER.unpack(source.read(header, _LOCAL_HEADER.size))
         if magic != b"PK\x03\x04":
             raise Damaged(f"its offsets lie: {entry.filename} is not where its directory says")
@@ -94,32 +135,36 @@ def _is_plain(source: Input, records: dict[str, _Record]) -> bool:
     return sys.byteorder == "little" and torch.serialization.get_default_load_endianness() is None
 
 
-def _load_directly(
-    source: Input,
-    records: dict[str, _Record],
-    device: torch.device,
-    weights_only: bool,
-    unpickle: Callable[..., Any],
-) -> Any:
+def _storages_in(records: dict[str, _Record]) -> list[Array]:
     storages = [record for name, record in records.items() if name.startswith("data/")]
-    arrays: list[Array] = [(record.offset, torch.uint8, [record.size]) for record in storages]
+    return [(record.offset, torch.uint8, [record.size]) for record in storages]
+
+
+def _load_directly(
+    source: Input, records: dict[str, _Record], device: torch.device, unpickle: _Unpickle
+) -> Callable[[], Any]:
+    arrays = _storages_in(records)
     copy = start_reading(source, arrays, device)
     tensors = copy.peek()
     for tensor in tensors:
         # A shape that is too large for its storage would otherwise make the storage grow.
         _C.set_resizable(tensor, False)
-    if _may_read_values(source.read(records["data.pkl"].offset, records["data.pkl"].size)):
+    if _may_read_values(source, records):
         copy.get()
-    filled = _Storages([record.offset for record in storages], tensors)
-    result = unpickle(source.rewound(), device, weights_only, filled)
-    copy.get()
-    for tensor in tensors:
-        _C.set_resizable(tensor, True)
-    return result
+    result = unpickle(device, _Storages(arrays, tensors))
+
+    def finish() -> Any:
+        copy.get()
+        for tensor in tensors:
+            _C.set_resizable(tensor, True)
+        return result
+
+    return finish
 
 
-def _may_read_values(program: bytes) -> bool:
+def _may_read_values(source: Input, records: dict[str, _Record]) -> bool:
     """Sparse tensors check their indices, for one, and a user's class can do anything."""
+    program = source.read(records["data.pkl"].offset, records["data.pkl"].size)
     try:
         for opcode, argument, _ in pickletools.genops(program):
             if opcode.name == "GLOBAL":

@@ -1,0 +1,49 @@
+"""Tells a file's format by its content, and hands the file to that format's module."""
+
+from typing import Any
+
+import torch
+
+from .._devices import CPU
+from . import safetensors, slow, torch_zip
+from .outline import MappedFile, Outline
+from .reading import Damaged, Input, Start, naming
+
+_ZIP_MAGIC = b"PK\x03\x04"
+# The legacy format opens with this number, pickled.
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little"), b"119547037146038801333356"
+
+
+def _format_of(source: Input) -> Any:
+    """Its module."""
+    head = source.read(0, min(source.size, 32))
+    if not head:
+        raise Damaged("it is empty")
+    if head.startswith(_ZIP_MAGIC):
+        return torch_zip
+    if any(magic in head for magic in _LEGACY_MAGIC):
+        return slow
+    if head[8:].lstrip().startswith(b"{"):
+        return safetensors
+    if head.startswith(b"version https://git-lfs"):
+        raise Damaged("it is a pointer of Git LFS, and not the file itself: run git lfs pull")
+    raise Damaged("it is neither a file of torch.save nor a safetensors file")
+
+
+def prepare(source: Input, device: torch.device, weights_only: bool) -> Start:
+    """Checks the file's header, and reads no tensor yet."""
+    with naming(source):
+        start = _format_of(source).prepare(source, device, weights_only)
+    return naming(source)(lambda: naming(source)(start()))
+
+
+def view(source: Input, weights_only: bool) -> Outline | None:
+    """None where the content cannot be known without reading the tensors."""
+    with naming(source):
+        module = _format_of(source)
+        mapped = MappedFile.of(source) if module is not slow else None
+        return None if mapped is None else module.view(mapped, weights_only)
+
+
+def outline(source: Input, weights_only: bool) -> Outline:
+    return view(source, weights_only) or Outline(prepare(source, CPU, weights_only)()())

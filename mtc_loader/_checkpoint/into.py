@@ -1,0 +1,162 @@
+"""Loads a checkpoint into a model.
+
+The model's own `load_state_dict` still runs, with its hooks and its result. In place of each value
+that the engine fills, it is given the model's own tensor, and copying that to itself does nothing.
+"""
+
+import contextlib
+import copy
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _compat
+from .filling import can_fill, fill, fill_or_copy
+from .outline import Outline, Stored
+from .targets import Survey, Turn, apart, identity_of, survey
+
+Target = torch.nn.Module | Mapping[str, torch.Tensor]
+
+
+class _Misfits(NamedTuple):
+    missing: list[str]
+    unexpected: list[str]
+    #: By its key, a sentence for each value that its tensor cannot take.
+    wrong: dict[str, str]
+
+    def errors(self, strict: bool, but_under: tuple[str, ...] = ()) -> list[str]:
+        """They begin as PyTorch's do, which programs look for."""
+        lists = {"Missing": self.missing, "Unexpected": self.unexpected} if strict else {}
+        sentences = []
+        for kind, keys in lists.items():
+            if quoted := [f'"{key}"' for key in keys if not str(key).startswith(but_under)]:
+                sentences.append(f"{kind} key(s) in state_dict: {', '.join(quoted)}.")
+        return sentences + [x for key, x in self.wrong.items() if not key.startswith(but_under)]
+
+
+def require_target(target: object) -> None:
+    if isinstance(target, torch.nn.Module):
+        return
+    if not isinstance(target, Mapping):
+        raise TypeError(f"target must be a module or a mapping, got {type(target).__name__}")
+    for key, value in target.items():
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"target[{key!r}] must be a tensor, got {type(value).__name__}")
+
+
+def weights_of(content: Any) -> Any:
+    """Lightning, timm and many a script keep a model's weights beside the state of its training."""
+    inner = content.get("state_dict") if isinstance(content, Mapping) else None
+    return inner if isinstance(inner, Mapping) else content
+
+
+def write(target: Target, saved: Mapping[str, Any], outlines: list[Outline], strict: bool) -> Any:
+    state = _compat.with_versions(OrderedDict(saved), [saved])
+    found = survey(target, state)
+    ties = found.ties()
+    for names in ties.values():
+        if len(names) > 1 and (given := [name for name in names if name in state]):
+            state.update({name: state[given[-1]] for name in names if name not in given})
+    misfits = _misfits_of(found, state)
+    if errors := misfits.errors(strict, but_under=found.hooked):
+        heading = f"Error(s) in loading state_dict for {type(target).__name__}, which is unchanged:"
+        raise RuntimeError("\n\t".join([heading, *errors]))
+    # A hook may mend the other misfits. If none does, the tensors are put back as they were.
+    errors = misfits.errors(strict)
+    turns = (Turn.AFTER,) if errors else (Turn.BEFORE, Turn.AFTER)
+    fast = _choose(found, ties, turns, state, outlines)
+    if len(fast) == len(state) == len(found.tensors) and not (found.hooked or found.extra_states):
+        # load_state_dict() would find nothing to do, and takes long over that.
+        fill((found.tensors[names[0]], fast[names[0]]) for names in ties.values())
+        torch.autograd.graph.increment_version(list(found.tensors.values()))
+        return _result([], [])
+    unread = {key for key in misfits.unexpected if not str(key).startswith(found.hooked)}
+    _detach_from_files(state, state.keys() - fast.keys() - unread, outlines)
+    state.update({key: found.tensors[key] for key in fast})
+    _fill(found, {key: x for key, x in fast.items() if found.turns[key] is Turn.BEFORE})
+    with _undone_on_error(x for key, x in found.tensors.items() if errors and key not in fast):
+        result = _load_plainly(target, state, strict, misfits)
+    late = {key: x for key, x in fast.items() if found.turns[key] is Turn.AFTER}
+    # set_extra_state() may have replaced what is inside its module.
+    _fill(survey(target, state) if found.extra_states else found, late)
+    return result
+
+
+def _misfits_of(found: Survey, state: Mapping[str, Any]) -> _Misfits:
+    expected = dict.fromkeys([*found.tensors, *found.extra_states])
+    missing = [key for key in expected if key not in state and key not in found.optional]
+    unexpected = [x for x in state if x not in expected and not str(x).startswith(found.ignored)]
+    wrong = {}
+    for key, tensor in found.tensors.items():
+        if key not in state or torch.nn.parameter.is_lazy(tensor):
+            continue
+        if not torch.overrides.is_tensor_like(state[key]):
+            wrong[key] = f"{key} is no tensor in the file, but {type(state[key]).__name__}."
+        elif (shape := state[key].shape) != tensor.shape and (shape, tensor.ndim) != ((1,), 0):
+            wrong[key] = f"size mismatch for {key}: the file has {shape}, the model {tensor.shape}."
+    return _Misfits(missing, unexpected, wrong)
+
+
+def _choose(
+    found: Survey,
+    ties: dict[Hashable, list[str]],
+    turns: tuple[Turn, ...],
+    state: Mapping[str, Any],
+    outlines: list[Outline],
+) -> dict[str, Stored]:
+    """The keys that the engine fills. Of a tensor's names the last one wins, as it does plainly."""
+    fast: dict[str, Stored] = {}
+    homes = {id(value): each for each in outlines for value in weights_of(each.content).values()}
+    for place in apart(ties):
+        *others, key = names = ties[place]
+        turn, tensor, saved = found.turns[key], found.tensors[key], state.get(key)
+        if saved is None or turn not in turns or (stored := homes[id(saved)].find(saved)) is None:
+            continue
+        # PyTorch refuses to write this one, and a wrong shape under any of the names.
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            continue
+        if any(getattr(state[name], "shape", None) != place.shape for name in others):
+            continue
+        if all(found.turns[name] is turn for name in others) and can_fill(tensor, place, saved):
+            fast.update(dict.fromkeys(names, stored))
+    return fast
+
+
+def _detach_from_files(state: dict[str, Any], keys: set[str], outlines: list[Outline]) -> None:
+    """The user's code may keep what it is given, and the files may change."""
+    mapped = {id(x) for each in outlines if each.mapped for x in weights_of(each.content).values()}
+    state.update(copy.deepcopy({key: state[key] for key in keys if id(state[key]) in mapped}))
+
+
+def _fill(found: Survey, chosen: dict[str, Stored]) -> None:
+    pairs = [(x, chosen[key]) for key, x in found.tensors.items() if key in chosen]
+    fill_or_copy({identity_of(x): (x, stored.tensor, stored) for x, stored in pairs}.values())
+
+
+def _load_plainly(target: Target, state: Any, strict: bool, misfits: _Misfits) -> Any:
+    if isinstance(target, torch.nn.Module):
+        return target.load_state_dict(state, strict=strict)
+    with torch.no_grad():
+        for key in filter(state.__contains__, target):
+            target[key].copy_(state[key].reshape(()) if target[key].ndim == 0 else state[key])
+    return _result(misfits.missing, misfits.unexpected)
+
+
+def _result(missing: list[str], unexpected: list[str]) -> Any:
+    return type(torch.nn.Module().load_state_dict({}))(missing, unexpected)
+
+
+@contextlib.contextmanager
+def _undone_on_error(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    known = [x for x in tensors if not torch.nn.parameter.is_lazy(x) and not x.is_meta]
+    before = [x.detach().to("cpu", copy=True) for x in known]
+    try:
+        yield
+    except Exception:
+        with torch.no_grad():
+            for tensor, values in zip(known, before, strict=True):
+                if tensor.shape == values.shape:
+                    tensor.copy_(values)
+        raise

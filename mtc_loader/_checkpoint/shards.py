@@ -1,0 +1,117 @@
+"""Finds the files of a checkpoint, and merges what they hold."""
+
+import contextlib
+import io
+import json
+import os
+import re
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, NamedTuple
+
+from .. import _compat
+from .reading import Input
+
+File = str | os.PathLike[str] | IO[bytes]
+Checkpoint = File | Sequence[File]
+
+_INDEX = re.compile(r".*\.index(\.\w+)?\.json", re.DOTALL)
+_OTHER_FRAMEWORKS = re.compile(r"\.(h5|msgpack)\.index")
+_NUMBERED = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+# What Hugging Face's libraries call a model, beside files such as optimizer.pt.
+_MODELS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
+_LARGEST_INDEX = 1 << 28
+
+
+class Shards(NamedTuple):
+    sources: list[Input]
+    #: For each of them, the keys that an index says it holds.
+    promised: list[list[str]]
+
+    def merge(self, contents: list[Any], as_dict: bool = False) -> Any:
+        """The content of a lone file can be anything, unless it is wanted `as_dict`."""
+        if len(contents) == 1 and not as_dict and not self.promised[0]:
+            return contents[0]
+        homes: dict[Any, Input] = {}
+        for source, keys, content in zip(self.sources, self.promised, contents, strict=True):
+            if not isinstance(content, Mapping):
+                kind = type(content).__name__
+                raise ValueError(f"cannot load {source.name}: it holds a {kind}, and not a dict")
+            for key in content:
+                if homes.setdefault(key, source) is not source:
+                    raise ValueError(f"{key!r} is in both {homes[key].name} and {source.name}")
+            if absent := [key for key in keys if key not in content]:
+                raise ValueError(f"the index puts {absent[0]!r} in {source.name}, which lacks it")
+        items = [item for content in contents for item in content.items()]
+        if not any(isinstance(content, OrderedDict) for content in contents):
+            return dict(items)
+        return _compat.with_versions(OrderedDict(items), contents)
+
+
+@contextlib.contextmanager
+def opened(f: Checkpoint) -> Iterator[Shards]:
+    files = _files_of(f)
+    with contextlib.ExitStack() as stack:
+        yield Shards([_open(file, stack) for file, _ in files], [keys for _, keys in files])
+
+
+def _open(file: Any, stack: contextlib.ExitStack) -> Input:
+    if isinstance(file, (str, os.PathLike)):
+        name = os.fsdecode(file)
+        return Input.of_path(stack.enter_context(open(name, "rb")), name)  # noqa: PTH123
+    if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
+        raise TypeError(f"f must be a path or a binary file object, got {type(file).__name__}")
+    return Input.of_object(file, str(getattr(file, "name", f"<{type(file).__name__}>")))
+
+
+def _files_of(f: Any) -> list[tuple[Any, list[str]]]:
+    if isinstance(f, (list, tuple)):
+        if not f:
+            raise ValueError("the list of files to load is empty")
+        return [(file, []) for file in f]
+    if not isinstance(f, (str, os.PathLike)):
+        return [(f, [])]
+    path = Path(os.fsdecode(f))
+    if os.fspath(f) and path.is_dir():
+        f = path = _checkpoint_in(path)
+    return _read_index(path) if _INDEX.fullmatch(path.name) else [(f, [])]
+
+
+def _checkpoint_in(folder: Path) -> Path:
+    # A link whose target is gone counts, so that it is reported.
+    names = sorted(x.name for x in folder.iterdir() if x.name[0] != "." and not x.is_dir())
+    indexes = [x for x in names if _INDEX.fullmatch(x) and not _OTHER_FRAMEWORKS.search(x)]
+    found = indexes or [name for name in names if name.endswith(_WEIGHTS)]
+    found = [name for name in found if name.partition(".")[0] in _MODELS] or found
+    if not found:
+        kinds = ", ".join(_WEIGHTS)
+        raise FileNotFoundError(f"{folder} holds no *.index.json, and no file ending in {kinds}")
+    if not indexes and any(map(_NUMBERED.search, found)):
+        raise ValueError(f"{folder} has shards but no index. Pass a list of them: {found}")
+    if len(found) > 1:
+        raise ValueError(f"{folder} holds several checkpoints. Pass one of them: {found}")
+    return folder / found[0]
+
+
+def _read_index(path: Path) -> list[tuple[Path, list[str]]]:
+    """The shards lie beside its name. In a download cache, that is a link to somewhere else."""
+    if path.stat().st_size > _LARGEST_INDEX:
+        raise ValueError(f"cannot load {path}: an index may hold at most 256 MiB")
+    try:
+        index = json.loads(path.read_bytes())
+    except (RecursionError, ValueError) as error:
+        raise ValueError(f"cannot load {path}: it is not JSON: {error}") from error
+    homes = index.get("weight_map") if isinstance(index, dict) else None
+    if not homes or not isinstance(homes, dict) or not all(type(x) is str for x in homes.values()):
+        raise ValueError(f"cannot load {path}: it has no weight_map from keys to file names")
+    paths = {name: PurePosixPath(name) for name in set(homes.values())}
+    shards: dict[PurePosixPath, list[str]] = {shard: [] for shard in paths.values()}
+    keys_in = {name: shards[shard] for name, shard in paths.items()}
+    for key, name in homes.items():
+        keys_in[name].append(key)
+    for shard in shards:
+        if shard.is_absolute() or ".." in shard.parts or not shard.parts or "\0" in str(shard):
+            raise ValueError(f"cannot load {path}: the shard {str(shard)!r} is outside its folder")
+    return [(path.parent / shard, shards[shard]) for shard in sorted(shards)]

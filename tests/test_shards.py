@@ -1,0 +1,190 @@
+"""Folders, indexes and lists of files, and casts on the way."""
+
+import json
+import os
+
+import pytest
+import torch
+from support import assert_same, library, storage_of
+
+from mtc_loader import load, load_into
+
+safetensors = pytest.importorskip("safetensors.torch")
+
+INDEX = "model.safetensors.index.json"
+PARTS = [{f"{k}.w": torch.rand(300, 300), f"{k}.n": torch.arange(k + 1)} for k in range(4)]
+WHOLE = {key: value for part in PARTS for key, value in part.items()}
+
+
+def write_index(folder, homes, encoding="utf-8"):
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}), encoding)
+
+
+def assert_is_whole(result, device="cpu"):
+    assert_same({key: result[key] for key in WHOLE}, {k: x.to(device) for k, x in WHOLE.items()})
+    assert len(result) == len(WHOLE)
+
+
+@pytest.fixture(params=[safetensors.save_file, torch.save], ids=["safetensors", "torch"])
+def shards(request, tmp_path):
+    paths = [tmp_path / f"model-{k + 1:05}-of-00004.safetensors" for k in range(4)]
+    for part, path in zip(PARTS, paths, strict=True):
+        request.param(part, path)
+    write_index(tmp_path, {key: paths[int(key[0])].name for key in WHOLE})
+    return paths
+
+
+def test_a_folder_an_index_and_a_list_give_the_merged_dict(device, tmp_path, shards):
+    for f in (tmp_path, str(tmp_path / INDEX), shards, tuple(map(str, shards))):
+        assert_is_whole(load(f, device), device)
+        target = {key: torch.zeros_like(x, device=device) for key, x in WHOLE.items()}
+        assert load_into(target, f) == ([], [])
+        assert_is_whole(target, device)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_index_that_an_editor_has_saved(tmp_path, shards, encoding):
+    write_index(tmp_path, {key: f"./{shards[int(key[0])].name}" for key in WHOLE}, encoding)
+    assert_is_whole(load(tmp_path, "cpu"))
+
+
+def remove(shards):
+    shards[2].unlink()
+
+
+def truncate(shards):
+    os.truncate(shards[2], shards[2].stat().st_size - 9)
+
+
+def repeat_a_key(shards):
+    safetensors.save_file(PARTS[2] | {"0.n": torch.ones(1)}, shards[2])
+
+
+def drop_a_key(shards):
+    safetensors.save_file({"2.w": PARTS[2]["2.w"]}, shards[2])
+
+
+def save_no_dict(shards):
+    torch.save([1], shards[2])
+
+
+def leave_a_pointer(shards):
+    shards[2].write_text("version https://git-lfs.github.com/spec/v1\n")
+
+
+@pytest.mark.parametrize(
+    ("damage", "error", "cause"),
+    [
+        (remove, FileNotFoundError, "00003-of"),
+        (truncate, ValueError, "00003-of.*truncated"),
+        (repeat_a_key, ValueError, r"'0\.n' is in both .*00001-of.*00003-of"),
+        (drop_a_key, ValueError, r"'2\.n' in .*00003-of"),
+        (save_no_dict, ValueError, "00003-of.*list"),
+        (leave_a_pointer, ValueError, "00003-of.*git lfs pull"),
+    ],
+)
+def test_a_bad_shard_is_named_and_nothing_is_written(tmp_path, shards, damage, error, cause):
+    damage(shards)
+    target = {key: torch.zeros_like(value) for key, value in WHOLE.items()}
+    for call in (lambda: load(tmp_path, "cpu"), lambda: load_into(target, tmp_path, strict=False)):
+        with pytest.raises(error, match=cause):
+            call()
+    assert not any(map(torch.any, target.values()))
+
+
+@pytest.mark.parametrize("name", ["{}/x.pt", "../x.pt", "inner/../../x.pt", ""])
+def test_a_shard_outside_the_folder_is_refused(tmp_path, name):
+    torch.save({"a": torch.ones(1)}, tmp_path / "x.pt")
+    (tmp_path / "model" / "inner").mkdir(parents=True)
+    write_index(tmp_path / "model", {"a": name.format(tmp_path)})
+    with pytest.raises(ValueError, match="outside its folder"):
+        load(tmp_path / "model", "cpu")
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"weight_map": {}}', '{"weight_map": {"a": 1}}'])
+def test_a_bad_index_is_named(tmp_path, text):
+    (tmp_path / INDEX).write_text(text)
+    with pytest.raises(ValueError, match=r"cannot load .*index\.json"):
+        load(tmp_path, "cpu")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["best.ckpt", "config.json", "._best.ckpt"],
+        ["model.safetensors", "optimizer.pt", "rng_state.pth", "training_args.bin"],
+        ["pytorch_model.bin", "tf_model.h5.index.json"],
+        ["model-00001-of-00001.safetensors"],
+    ],
+)
+def test_a_folders_one_weights_file_is_found(tmp_path, names):
+    for name in names:
+        torch.save(name, tmp_path / name)
+    assert load(tmp_path, "cpu") == names[0]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["a.pt", "b.safetensors"],
+        ["model.safetensors", "pytorch_model.bin"],
+        [INDEX, "pytorch_model.bin.index.json"],
+        ["model-00001-of-00002.safetensors"],
+    ],
+)
+def test_an_ambiguous_folder_lists_its_candidates(tmp_path, names):
+    for name in names:
+        torch.save({}, tmp_path / name)
+    with pytest.raises(ValueError, match="Pass") as caught:
+        load(tmp_path, "cpu")
+    assert str(names) in str(caught.value)
+
+
+def test_nothing_to_load_is_an_error(tmp_path):
+    with pytest.raises(FileNotFoundError, match="holds no"):
+        load(tmp_path, "cpu")
+    with pytest.raises(ValueError, match="empty"):
+        load([], "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, {"1.w": torch.half, torch.int64: torch.int8}])
+def test_shards_are_cast_on_the_way(device, tmp_path, shards, dtype):
+    def cast(key, value):
+        if isinstance(dtype, dict):
+            return value.to(dtype.get(key, dtype.get(value.dtype, value.dtype)))
+        return value.to(dtype) if value.is_floating_point() else value
+
+    result = load(tmp_path, device, dtype=dtype)
+    for path in shards:
+        path.write_bytes(bytes(path.stat().st_size))
+    expected = {key: cast(key, value.to(device)) for key, value in WHOLE.items()}
+    assert_same({key: result[key] for key in WHOLE}, expected)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_cast_keeps_strides_structure_and_a_state_dicts_ties(device, tmp_path, nested):
+    state, weight = torch.nn.BatchNorm1d(2).state_dict(), torch.rand(4, 6)
+    state.update(a=weight, tied=weight, turned=weight.t(), gaps=weight[:, ::2], none=weight[:0])
+    torch.save({"model": state, "epoch": 3} if nested else state, tmp_path / "model.pt")
+    result = load(tmp_path, device, dtype=torch.half)
+    result = result["model"] if nested else result
+    expected = {k: x.to(device).half() if x.is_floating_point() else x for k, x in state.items()}
+    assert_same(dict(result), {key: x.to(device) for key, x in expected.items()})
+    assert result._metadata == state._metadata
+    assert nested or storage_of(result["a"]) == storage_of(result["tied"])
+
+
+def test_what_save_pretrained_writes_also_in_the_cache(device, tmp_path):
+    transformers = library("transformers")
+    sizes = {"vocab_size": 500, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 2}
+    saved, model = (transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)) for _ in "ab")
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main"
+    saved.save_pretrained(blobs, max_shard_size="50KB")
+    snapshot.mkdir(parents=True)
+    for number, file in enumerate(list(blobs.iterdir())):
+        file.rename(blobs / str(number))
+        (snapshot / file.name).symlink_to(f"../../blobs/{number}")
+    assert len(list(snapshot.glob("*.safetensors"))) >= 3
+    assert load(snapshot, device).keys() == saved.state_dict().keys() - {"lm_head.weight"}
+    assert load_into(model.to(device, torch.bfloat16), snapshot) == ([], [])
+    assert_same(dict(model.state_dict()), dict(saved.to(device, torch.bfloat16).state_dict()))
