@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import json
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,11 +19,12 @@ from . import (
     copies,
     costs,
     jobs,
-    lightning_fit,
     own_loader,
     rivals,
     saves,
     shaping,
+    shards,
+    trainers,
     training,
     whole_jobs,
     workers,
@@ -30,7 +33,7 @@ from . import (
 from .table import Table
 from .timing import Bench
 
-SUITES = {
+SUITES: dict[str, Callable[[Bench], Iterator[Table]]] = {
     "upload": copies.uploads,
     "download": copies.downloads,
     "structures": copies.structures,
@@ -42,9 +45,11 @@ SUITES = {
     "resources": costs.resources,
     "contiguity": contiguity.overhead,
     "checkpoint": checkpoints.loads,
+    "shards": shards.loads,
     "save": saves.stalls,
     "workers": workers.hand_off,
-    "lightning": lightning_fit.fits,
+    "trainers": trainers.races,
+    "lightning": partial(trainers.races, names=("Lightning",)),
     "training": training.steps,
     "jobs": whole_jobs.races,
 }
@@ -55,6 +60,8 @@ NEED_A_GPU = {
     "scaling",
     "resources",
     "save",
+    "shards",
+    "trainers",
     "lightning",
     "training",
     "jobs",
@@ -65,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m mtc_loader.bench", description=__doc__)
     add = parser.add_argument
     add("--suite", nargs="+", choices=[*SUITES, "all"], default=["upload"], help="default: upload")
-    add("--workload", nargs="+", choices=workloads.BATCHES, help="for upload and workers")
+    add("--workload", nargs="+", choices=workloads.BATCHES, help="for upload, workers and trainers")
     add("--job", nargs="+", choices=jobs.JOBS, default=list(jobs.JOBS), help="for jobs")
     add("--device", help="default: the current GPU, or else the CPU")
     add("--rounds", type=int, default=5, help="turns for each rival (default: 5)")
@@ -113,7 +120,8 @@ def main() -> None:
         table, stats = own_loader.compare(bench, factory, step, args.batches)
         tables.append(table)
         print(table, stats, sep="\n")
-    for name in [] if factory else SUITES if "all" in args.suite else args.suite:
+    suites = [x for x in SUITES if x != "lightning"] if "all" in args.suite else args.suite
+    for name in [] if factory else suites:
         if name in NEED_A_GPU and not on_gpu:
             print(f"Skipped {name}: it needs a GPU.\n")
             continue

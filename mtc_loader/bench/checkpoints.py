@@ -64,10 +64,14 @@ def _peak_growth(read: rivals.Mover, path: Path) -> float:
     return max(0, resident_mib("VmHWM") - before)
 
 
-def _cold(bench: Bench, read: rivals.Mover, path: Path) -> float:
+def drop_from_cache(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _cold(bench: Bench, read: rivals.Mover, path: Path) -> float:
+    drop_from_cache(path)
     began = perf_counter()
     result = read(path)
     bench.synchronize()
