@@ -2,8 +2,6 @@
 
 import gc
 import itertools
-import multiprocessing
-import os
 import queue
 import threading
 import time
@@ -11,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+from stalling import Generating, Stalls
 from support import eventually, numbered, numbers, readers, worker_loader
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -203,55 +202,6 @@ def test_a_generator_that_the_step_draws_from_is_never_set_back():
     state = generator.get_state()
     del batches
     assert torch.equal(generator.get_state(), state)
-
-
-class Flag:
-    """An event between processes. Unlike multiprocessing's, it survives the death of a waiter."""
-
-    def __init__(self):
-        self.value = multiprocessing.RawValue("b", 0)
-
-    def set(self):
-        self.value.value = 1
-
-    def wait(self):
-        eventually(lambda: self.value.value, seconds=60)
-
-
-class Stalls:
-    def __init__(self, dies=False):
-        self.stalled = Flag()
-        self.released = Flag()
-        self.resumed = Flag()
-        self.worker = multiprocessing.RawValue("i", 0)
-        self.dies = dies
-
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        if index == 1:
-            self.worker.value = os.getpid()
-            self.stalled.set()
-            self.released.wait()
-            if self.dies:
-                os._exit(0)
-            self.resumed.set()
-        return torch.tensor(index)
-
-    def assert_not_waited_for(self):
-        """PyTorch's own shutdown would have waited five seconds, and then have ended the worker."""
-        self.released.set()
-        eventually(lambda: not self.is_alive())
-        assert self.resumed.value.value
-
-    def is_alive(self):
-        return self.worker.value in [child.pid for child in multiprocessing.active_children()]
-
-
-class Generating(DataLoader):
-    def __iter__(self):
-        yield from super().__iter__()
 
 
 @both_modes
