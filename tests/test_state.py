@@ -108,3 +108,38 @@ def test_a_load_that_fails_drops_nothing():
         prefetcher.load_state_dict({})
     assert prefetcher.state_dict()["seen"] == [0]
     assert numbers(batches) == list(range(1, 9))
+
+
+def noted(tensor, note):
+    tensor.note = note
+    return tensor
+
+
+ZEROS = np.zeros(20_000, np.int64)
+LOOK_ALIKES = {
+    "type": lambda: (ZEROS, torch.tensor(ZEROS)),
+    "dtype": lambda: (ZEROS, ZEROS.astype(np.int32)),
+    "array's sign": lambda: (ZEROS * 0.0, ZEROS * -0.0),
+    "tensor's sign": lambda: (torch.tensor(ZEROS * 0.0), torch.tensor(ZEROS * -0.0)),
+    "mask": lambda: (np.ma.array(ZEROS), np.ma.array(ZEROS, mask=True)),
+    "attribute": lambda: (noted(torch.tensor(ZEROS), 1), noted(torch.tensor(ZEROS), 2)),
+    "device": lambda: (torch.tensor(ZEROS), torch.tensor(ZEROS, device="meta")),
+    "layout": lambda: (torch.tensor(ZEROS), torch.tensor(ZEROS).to_sparse()),
+}
+
+
+@pytest.mark.parametrize("difference", LOOK_ALIKES)
+def test_an_array_that_only_compares_equal_is_not_shared(difference):
+    before, now = LOOK_ALIKES[difference]()
+    earlier = copy_state([before])
+    assert copy_state([now], earlier)[0] is not earlier[0]
+
+
+def test_each_state_shares_with_the_last_and_few_are_kept():
+    prefetcher = Prefetcher(Shuffled(), "cpu", depth=1, background=False)
+    batches, orders = iter(prefetcher), []
+    for _ in batches:
+        history = batches.read_ahead.feed.history
+        orders.append(history.as_delivered().state["order"])
+        assert orders[-1] is orders[0]
+        assert len(history._snapshots) <= 3
