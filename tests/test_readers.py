@@ -1,0 +1,347 @@
+"""When the reader's thread is waited for, what it may still do afterwards, and what it holds."""
+
+import dataclasses
+import itertools
+import sys
+import threading
+import time
+import weakref
+
+import pytest
+import torch
+from stalling import Blocks
+from support import eventually, readers, run_script
+from torch.utils.data import DataLoader, TensorDataset
+
+from mtc_loader import Prefetcher, register_container
+from mtc_loader._prefetch import pipeline_of, read_ahead
+from mtc_loader._prefetch.disposal import dispose
+from mtc_loader._prefetch.feed import Feed
+
+
+@pytest.fixture
+def patience(monkeypatch):
+    """Sets how long a `break` waits for a reader that is in the source."""
+    yield lambda seconds: monkeypatch.setattr("mtc_loader._prefetch.readers.PATIENCE", seconds)
+    eventually(lambda: not readers())
+
+
+def blocked_loop(prefetcher, source):
+    batches = iter(prefetcher)
+    next(batches)
+    source.entered.wait()
+    return batches
+
+
+class Exclusive(Blocks):
+    """It notes whether it was used during a pull."""
+
+    overlapped = False
+
+    def __iter__(self):
+        self.overlapped |= self.is_inside
+        return super().__iter__()
+
+    def state_dict(self):
+        return self.position
+
+    def load_state_dict(self, _):
+        self.overlapped |= self.is_inside
+
+
+USES = {
+    "iter": lambda prefetcher, _: iter(prefetcher),
+    "load": lambda prefetcher, _: prefetcher.load_state_dict(0),
+    "another's load": lambda _, source: Prefetcher(source, "cpu").load_state_dict(0),
+}
+
+
+@pytest.mark.parametrize("seconds", [0, 60])
+@pytest.mark.parametrize("use", USES)
+def test_a_source_with_a_state_is_not_used_during_a_pull(patience, use, seconds):
+    patience(seconds)
+    source = Exclusive()
+    with Prefetcher(source, "cpu", continues=False) as prefetcher:
+        _held = blocked_loop(prefetcher, source)
+        source.release_soon()
+        USES[use](prefetcher, source)
+    assert not source.overlapped
+
+
+def test_persistent_workers_are_not_rewound_during_a_pull(patience):
+    class Sampler(Exclusive):
+        def __init__(self):
+            super().__init__()
+            self.position = -2  # It blocks as the second batch is received.
+
+    patience(0)
+    sampler = Sampler()
+    loader = DataLoader(range(99), sampler=sampler, num_workers=1, persistent_workers=True)
+    with Prefetcher(loader, "cpu", continues=False) as prefetcher:
+        blocked_loop(prefetcher, sampler)
+        sampler.release_soon()
+        iter(prefetcher)
+    assert not sampler.overlapped
+
+
+class BlockingIterator(Blocks):
+    __next__ = Blocks.pull
+
+    def __iter__(self):
+        return self
+
+
+@pytest.mark.parametrize(
+    ("blocks", "other"), [(Blocks, None), (BlockingIterator, None), (Blocks, Exclusive)]
+)
+def test_a_reader_that_was_left_behind_holds_up_no_loop_that_it_cannot_harm(
+    patience, blocks, other
+):
+    patience(0)
+    source = blocks()
+    blocked_loop(Prefetcher(source, "cpu", continues=False), source)
+    iter(Prefetcher(other() if other else source, "cpu", continues=False))
+    assert source.is_inside
+    source.released.set()
+
+
+def test_a_break_waits_for_a_pull_that_ends_soon(patience):
+    patience(60)
+    source = Blocks()
+    batches = blocked_loop(Prefetcher(source, "cpu"), source)
+    source.release_soon()
+    del batches
+    assert readers() == []
+
+
+def test_a_break_waits_for_a_copy_however_long_it_takes(patience):
+    class Leaf:
+        def to(self, *_, **__):
+            return moving.pull()
+
+    patience(0)
+    moving = Blocks()
+    batches = blocked_loop(Prefetcher(itertools.repeat(Leaf()), "cpu"), moving)
+    moving.release_soon()
+    del batches
+    assert readers() == []
+
+
+def test_a_reader_that_was_left_behind_starts_no_copy(patience):
+    class Leaf:
+        def to(self, *_, **__):
+            moves.append(1)
+
+    patience(0)
+    source, moves = Blocks(), []
+    with Prefetcher((Leaf() for _ in source), "cpu") as prefetcher:
+        blocked_loop(prefetcher, source)
+    source.released.set()
+    eventually(lambda: not readers())
+    assert moves == [1]
+
+
+def test_a_source_may_close_its_prefetcher_on_the_readers_thread():
+    def source():
+        prefetcher.close()
+        closed.set()
+        yield 1
+
+    closed = threading.Event()
+    prefetcher = Prefetcher(source(), "cpu")
+    assert list(prefetcher) == []
+    eventually(lambda: not readers())
+    assert closed.is_set()
+
+
+def test_a_source_may_move_itself_through_its_prefetcher_on_the_readers_thread():
+    class Source:
+        def __iter__(self):
+            prefetcher.seek()
+            moved.set()
+            yield 1
+
+        def seek(self):
+            pass
+
+    moved = threading.Event()
+    with Prefetcher(Source(), "cpu") as prefetcher:
+        list(prefetcher)
+    assert moved.is_set()
+
+
+@pytest.mark.parametrize("taken", [0, 10])
+def test_close_ends_a_loop_that_has_no_thread(taken):
+    with Prefetcher(DataLoader(TensorDataset(torch.arange(40))), "cpu") as prefetcher:
+        batches = iter(prefetcher)
+        list(itertools.islice(batches, taken))
+    assert list(batches) == []
+
+
+def test_the_time_between_loops_is_no_step():
+    prefetcher = Prefetcher(itertools.count(), "cpu")
+    for _ in range(2):
+        next(iter(prefetcher))
+    assert prefetcher.stats().consumer_seconds == 0
+
+
+def test_the_end_of_a_loop_frees_the_sources_iterator():
+    batches = iter(Prefetcher(DataLoader(range(2)), "cpu"))
+    iterator = weakref.ref(batches.read_ahead.feed.iterator)
+    list(batches)
+    assert iterator() is None
+
+
+def test_loops_that_have_ended_do_not_pile_up():
+    prefetcher, known = Prefetcher([1], "cpu"), len(read_ahead._ALL)
+    for _ in range(20):
+        list(prefetcher)
+    assert len(read_ahead._ALL) <= known + 1
+
+
+def test_threads_that_have_ended_do_not_pile_up():
+    prefetcher = Prefetcher(itertools.count(), "cpu")
+    for _ in range(20):
+        next(iter(prefetcher))
+    assert len(pipeline_of(prefetcher)._passes[0]._reader._threads) == 1
+
+
+def test_the_reader_rebuilds_the_batch():
+    class Box:
+        pass
+
+    register_container(Box, lambda _: ([torch.ones(1)], None), lambda *_: threading.get_ident())
+    assert list(Prefetcher(iter([Box()]), "cpu")) != [threading.get_ident()]
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_a_copy_that_cannot_start_is_an_error_in_its_place_that_blames_no_thread(background):
+    cycle = []
+    cycle.append(cycle)
+    batches = iter(Prefetcher(iter([1, cycle, 2]), "cpu", background=background))
+    assert next(batches) == 1
+    with pytest.raises((RecursionError, ValueError)) as caught:
+        next(batches)
+    assert (list(batches), hasattr(caught.value, "__notes__")) == ([2], False)
+
+
+def test_a_batch_is_moved_once_though_its_posting_was_interrupted(monkeypatch):
+    class Leaf:
+        def to(self, *_, **__):
+            return next(moves)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    moves = itertools.count()
+    batches = iter(Prefetcher([Leaf()], "cpu", background=False))
+    with monkeypatch.context() as patch:
+        patch.setattr(Feed, "post", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            next(batches)
+    assert list(batches) == [0]
+
+
+def raised_through_a_reader(error):
+    def source():
+        raise error
+        yield
+
+    try:
+        list(Prefetcher(source(), "cpu"))
+    except Exception as caught:
+        return caught
+
+
+def test_an_error_keeps_its_notes_and_gets_ours_once():
+    error = KeyError()
+    error.__notes__ = ["theirs"]
+    theirs, ours = raised_through_a_reader(raised_through_a_reader(error)).__notes__
+    assert (theirs, "background=False" in ours) == ("theirs", True)
+
+
+def test_an_error_that_takes_no_note_arrives_as_it_is():
+    @dataclasses.dataclass(frozen=True)
+    class FrozenError(Exception):
+        pass
+
+    error = FrozenError()
+    assert raised_through_a_reader(error) is error
+
+
+def test_a_generator_that_the_caller_read_ends_on_the_callers_thread():
+    class Source:
+        def __iter__(self):
+            try:
+                yield from range(9)
+            finally:
+                threads.append(threading.current_thread())
+
+    threads = []
+    next(iter(Prefetcher(Source(), "cpu", background=False)))
+    assert threads == [threading.current_thread()]
+
+
+def test_a_generator_that_is_slow_to_end_is_not_waited_for(monkeypatch):
+    class Source:
+        def __iter__(self):
+            try:
+                yield from range(9)
+            finally:
+                released.wait(5)
+                ended.set()
+
+    monkeypatch.setattr("mtc_loader._prefetch.disposal.PATIENCE", 0)
+    released, ended = threading.Event(), threading.Event()
+    next(iter(Prefetcher(Source(), "cpu")))
+    assert not ended.is_set()
+    released.set()
+    ended.wait()
+
+
+class Workers:
+    """Notes the thread that ends them."""
+
+    def __init__(self, threads):
+        self.threads = threads
+
+    def __del__(self):
+        time.sleep(0.02)
+        self.threads.append(threading.current_thread())
+
+
+def test_workers_that_end_soon_are_waited_for_and_none_can_hold_up_the_exit(monkeypatch):
+    monkeypatch.setattr("mtc_loader._prefetch.disposal.PATIENCE", 60)
+    threads = []
+    dispose([Workers(threads)])
+    assert [thread.daemon for thread in threads] == [True]
+
+
+def test_workers_are_ended_by_the_caller_where_no_thread_can_start(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    threads = []
+    dispose([Workers(threads)])
+    assert threads == [threading.current_thread()]
+
+
+def test_no_thread_is_started_while_the_interpreter_ends(monkeypatch):
+    held = [object()]
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "is_finalizing", lambda: True)
+        dispose(held)  # Before Python 3.12, starting one would never return.
+    assert held
+
+
+def test_the_exit_stops_the_readers_and_leaves_the_workers_to_multiprocessing():
+    run_script("""
+        import atexit, weakref
+        batches = iter(Prefetcher(worker_loader(range(99)), device))
+        next(batches)
+        iterator = weakref.ref(batches.read_ahead.feed.iterator)
+        atexit._run_exitfuncs()
+        assert readers() == []
+        assert iterator() is not None  # Its destructor would wait for a stalled worker.
+    """)
