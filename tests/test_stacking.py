@@ -1,5 +1,7 @@
 """A worker stacks straight into its slot, and no code of the user's sees the unfilled stack."""
 
+import collections
+import contextlib
 import itertools
 import threading
 
@@ -10,7 +12,7 @@ from support import assert_same, by_to
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from mtc_loader import Prefetcher
+from mtc_loader import Prefetcher, packed_collate
 from mtc_loader._workers import stacking
 
 IMAGE = (300, 300)
@@ -126,3 +128,54 @@ def test_a_batch_that_gets_no_slot_has_its_stacks_filled(monkeypatch):
     monkeypatch.setattr("mtc_loader._C.SlotFile.pack", refuse)
     with pytest.warns(RuntimeWarning, match="slower way"):
         assert_equals_plain([torch.rand(IMAGE) for _ in range(4)])
+
+
+def test_a_numpy_scalar_in_the_sample_costs_nothing(fills):
+    assert_equals_plain([(torch.rand(IMAGE), np.float32(1))] * 2)
+    assert fills == 1
+
+
+def test_a_loader_with_packed_collate_stacks_in_the_slot_too(fills):
+    loader = DataLoader([torch.ones(IMAGE)] * 2, 2, num_workers=1, collate_fn=packed_collate())
+    assert_same(list(Prefetcher(loader, "cpu")), [torch.ones(2, *IMAGE)])
+    assert fills == 1
+
+
+def test_samples_may_come_in_a_sequence_that_has_no_slices():
+    class Queued(list):
+        def __getitems__(self, indices):
+            return collections.deque(self[index] for index in indices)
+
+    assert_equals_plain(Queued([(torch.rand(IMAGE),)] * 2))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+UNUSUAL = {
+    "subclass": lambda x: [x.as_subclass(Tagged)] * 2,
+    "later subclass": lambda x: [x, x.as_subclass(Tagged)],
+    "meta": lambda x: [x.to("meta")] * 2,
+    "sparse": lambda x: [x.to_sparse()] * 2,
+    "nested": lambda x: [torch.nested.nested_tensor([x])] * 2,
+    "quantized": lambda x: [torch.quantize_per_tensor(x, 0.5, 0, torch.qint32)] * 2,
+    "gradient": lambda x: [x, x.clone().requires_grad_()],
+    "shape": lambda x: [x, x[1:]],
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("case", UNUSUAL)
+def test_the_stack_of_unusual_samples_is_never_put_off(case):
+    samples, holes = UNUSUAL[case](torch.ones(IMAGE)), stacking.Holes()
+    with contextlib.suppress(RuntimeError):
+        stacking.collate(default_collate, samples, holes)
+    assert holes.tensors == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("case", ["subclass", "meta", "sparse", "nested", "quantized"])
+def test_an_unusual_first_sample_is_left_to_pytorch(case):
+    samples = UNUSUAL[case](torch.ones(2))
+    assert stacking._stack(lambda _: "theirs", None, samples) == "theirs"
