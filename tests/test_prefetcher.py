@@ -332,3 +332,38 @@ def test_a_step_may_write_to_the_memory_of_a_pinning_loaders_dataset():
         buffer[-1] = -1
         batches.append(batch)
     assert [batch.unique().tolist() for batch in batches] == [[index] for index in range(12)]
+
+
+def test_a_source_needs_no_iter_method():
+    assert numbers(itertools.islice(Prefetcher(Flaky(), "cpu"), 3)) == [0, 1, 2]
+
+
+def test_a_source_without_a_length_is_true_and_so_is_its_loop():
+    prefetcher = Prefetcher(iter([]), "cpu")
+    assert prefetcher
+    assert iter(prefetcher)
+
+
+def test_the_sources_special_methods_are_not_the_prefetchers():
+    assert type(copy.deepcopy(Prefetcher(torch.ones(2), "cpu"))) is Prefetcher
+
+
+def test_a_subclass_keeps_its_own_attributes_and_methods():
+    class Source(list):
+        state_dict = load_state_dict = list.copy
+
+    class Subclass(Prefetcher):
+        label = None
+
+        def __init__(self, source):
+            self.early = 1
+            super().__init__(source, "cpu")
+            self.early, self.label = 2, "ours"
+
+        def state_dict(self):
+            return "ours"
+
+    source = Source()
+    prefetcher = Subclass(source)
+    assert (prefetcher.early, prefetcher.label, prefetcher.state_dict()) == (2, "ours", "ours")
+    assert vars(source) == {}

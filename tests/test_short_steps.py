@@ -7,8 +7,8 @@ import weakref
 
 import pytest
 import torch
-from support import MIB, assert_same, by_to
-from torch.utils.data import DataLoader, TensorDataset
+from support import MIB, assert_same, by_to, readers
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from mtc_loader import Prefetcher
 from mtc_loader._extension import _C
@@ -192,3 +192,27 @@ def test_closing_frees_the_iterator_that_was_pulled_in_cpp(device):
         list(itertools.islice(batches, 10))
         iterator = weakref.ref(batches.read_ahead.feed.iterator)
     assert iterator() is None
+
+
+def test_a_subset_of_another_dataset_is_pulled_one_batch_at_a_time(device, pulls):
+    list(Prefetcher(DataLoader(Subset(small_batches(), range(40))), device))
+    assert len(pulls) >= 40
+
+
+def test_a_subclass_of_list_is_read_as_any_source(device):
+    class Source(list):
+        def __iter__(self):
+            yield threading.get_ident()
+
+    assert list(Prefetcher(Source(), device)) != [threading.get_ident()]
+
+
+def test_a_list_that_was_quick_for_long_gets_its_thread_soon_after_it_turns_slow(monkeypatch):
+    monkeypatch.setattr(Feed, "tap", lambda *_: None)  # Every round is measured.
+    with Prefetcher(list(range(999)), "cpu") as prefetcher:
+        batches = iter(prefetcher)
+        list(itertools.islice(batches, 300))
+        assert not readers()
+        monkeypatch.setattr("mtc_loader._prefetch.readers._WAKING_SECONDS", -1)
+        list(itertools.islice(batches, 100))
+        assert readers()

@@ -107,3 +107,24 @@ def test_an_exit_on_our_thread_arrives_in_its_place():
     with pytest.raises(SystemExit):
         next(batches)
     assert list(batches) == []
+
+
+def test_a_loop_that_continues_is_read_under_its_own_mode():
+    source = (torch.is_grad_enabled() for _ in range(9))
+    prefetcher = Prefetcher(source, "cpu")
+    assert next(iter(prefetcher))
+    with torch.no_grad():
+        assert not list(prefetcher)[-1]
+
+
+def test_a_lists_batches_have_the_grad_mode_of_iter():
+    batches = iter(Prefetcher([torch.ones(1, requires_grad=True)], "cpu"))
+    with torch.no_grad():
+        assert next(batches).grad_fn is not None
+
+
+def test_a_list_that_began_without_grad_does_not_follow_into_inference_mode():
+    with torch.no_grad():
+        batches = iter(Prefetcher([torch.ones(1)], "cpu"))
+    with torch.inference_mode():
+        assert not next(batches).is_inference()
