@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import MIB, assert_same, eventually, run_script, stall, worker_loader
+from support import MIB, assert_same, eventually, readers, run_script, stall, worker_loader
 from torch.utils.data import DataLoader
 
 from mtc_loader import _C, Prefetcher, start_copy
@@ -221,3 +221,45 @@ def test_a_step_that_never_synchronises_holds_depth_plus_three_batches(backgroun
         assert stats.consumer_seconds > 0.5  # The wait for the GPU is not blamed on the data.
     """
     run_script(script, "cuda:0")
+
+
+def test_a_list_gets_a_thread_where_the_consumers_stream_is_not_that_of_iter():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        batches = iter(Prefetcher([torch.ones(1)] * 20, "cuda"))
+    next(batches)
+    assert readers()
+
+
+def test_the_reader_does_not_wait_for_a_workers_slot_to_be_read():
+    prefetcher = Prefetcher(worker_loader([torch.ones(64)] * 20, persistent_workers=True), "cuda")
+    list(prefetcher)
+    batches = iter(prefetcher)
+    mailbox = batches.read_ahead.feed.mailbox
+    next(batches)
+    eventually(lambda: mailbox.size == 2)
+    stalled = stall(our_stream(), milliseconds=3000)
+    next(batches)
+    next(batches)
+    eventually(lambda: mailbox.size == 2)
+    assert not stalled.query()
+
+
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("current", [0, 1])
+def test_the_reader_has_the_callers_gpu_and_its_stream_on_the_target(current):
+    def source():
+        yield torch.cuda.current_device(), torch.cuda.current_stream(side.device)
+
+    side = torch.cuda.Stream(1 - current)
+    with torch.cuda.stream(side), torch.cuda.device(current):
+        batches = iter(Prefetcher(source(), side.device))
+    assert next(batches) == (current, side)
+
+
+def test_a_pinned_batch_of_any_other_source_is_read_after_the_copy_that_fills_it():
+    pinned = torch.zeros(MIB, pin_memory=True)
+    sevens = torch.full((MIB,), 7.0, device="cuda")
+    stall()
+    source = (pinned.copy_(sevens, non_blocking=True) for _ in range(1))
+    (batch,) = Prefetcher(source, "cuda")
+    assert batch.eq(7).all()

@@ -1,0 +1,53 @@
+"""A loader with `pin_memory=True` gives pinned batches wherever they stay on the CPU."""
+
+import pytest
+import torch
+from support import numbered, run_script, worker_loader
+from torch.utils.data import DataLoader, TensorDataset
+
+from mtc_loader import Prefetcher
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("target", "options"), [("cpu", {}), ("cuda", {"use_pinned_staging": False})]
+)
+def test_a_loader_goes_on_pinning_where_its_batches_are_not_staged(target, options):
+    loader = worker_loader(numbered(2), workers=0, pin_memory=True)
+    batches = iter(Prefetcher(loader, target, **options))
+    assert batches.read_ahead.feed.iterator._pin_memory
+
+
+def test_a_pinning_table_for_the_cpu_is_collated_and_pinned():
+    loader = DataLoader(TensorDataset(torch.arange(8)), 2, pin_memory=True)
+    batches = iter(Prefetcher(loader, "cpu"))
+    assert batches.read_ahead.feed.table is None
+    assert [batch.is_pinned() for (batch,) in batches] == [True] * 4
+
+
+@pytest.mark.parametrize("loop", ["Prefetcher(loader, 'cpu')", "loader"])
+def test_batches_from_workers_are_pinned_before_anything_else_has_used_the_gpu(loop):
+    run_script(f"""
+        loader = worker_loader(numbered(2), pin_memory=True, persistent_workers=True)
+        iter(Prefetcher(loader, "cpu"))  # It starts workers that pack.
+        assert [batch.is_pinned() for batch in {loop}] == [True] * 2
+    """)
+
+
+def test_slots_that_cannot_be_locked_are_tried_once(monkeypatch):
+    def refuse(*_):
+        tries.append(1)
+        raise RuntimeError("CUDA failed to page-lock memory")
+
+    tries = []
+    monkeypatch.setattr("mtc_loader._C.Slot.pin", refuse)
+    with pytest.warns(RuntimeWarning, match="one more copy"):
+        list(Prefetcher(worker_loader(numbered(4)), "cuda"))
+    assert tries == [1]
+
+
+def test_a_batch_with_nothing_to_pack_is_still_pinned():
+    loader = worker_loader([{"kept": torch.ones(2)}], pin_memory=True)
+    (batch,) = Prefetcher(loader, "cuda", exclude=["kept"])
+    assert batch["kept"].is_pinned()
