@@ -1,13 +1,14 @@
 """How a source's state is kept for each batch in flight."""
 
 import copy
+import gc
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same, numbered, numbers
+from support import assert_same, numbered, numbers, readers
 
 from mtc_loader import Prefetcher
 from mtc_loader._prefetch.history import copy_state
@@ -143,3 +144,23 @@ def test_each_state_shares_with_the_last_and_few_are_kept():
         orders.append(history.as_delivered().state["order"])
         assert orders[-1] is orders[0]
         assert len(history._snapshots) <= 3
+
+
+@pytest.mark.parametrize("error", [NotImplementedError(), OSError(2, "gone", "file")])
+def test_an_error_of_state_dict_does_not_keep_the_loop_alive(error):
+    class Secretive(list):
+        def state_dict(self):
+            raise copy.copy(error)
+
+    def peek():
+        prefetcher = Prefetcher(Secretive(range(99)), "cpu")
+        batches = iter(prefetcher)
+        next(batches)
+        try:
+            prefetcher.state_dict()
+        except type(error) as raised:
+            return str(raised)
+
+    assert peek() == str(error)
+    gc.collect()
+    assert readers() == []

@@ -59,8 +59,18 @@ class Snapshot:
 
     def restore(self) -> Any:
         if self.error is not None:
-            raise self.error
+            raise _twin_of(self.error)
         return copy_state(self.state)
+
+
+def _twin_of(error: Exception) -> Exception:
+    """Raised itself, a stored error would keep the caller's frames, and so the loop, for ever."""
+    try:
+        twin = type(error).__new__(type(error), *error.args)
+        vars(twin).update(vars(error))
+        return twin if str(twin) == str(error) else copy.copy(error)
+    except Exception:
+        return RuntimeError(f"the source's state_dict() raised {error!r}")
 
 
 class History:

@@ -171,7 +171,7 @@ class Pipeline:
             return self.source.iterable.state_dict(*args, **kwargs)
 
     def reposition(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """Calls a method that moves the source. If that fails, nothing is dropped."""
+        """Calls a method that moves the source. If that fails, only a kept generator is lost."""
         self._pause_all()
         forks.join_readers_of(self.source.iterable)
         self._close_kept_generators()
