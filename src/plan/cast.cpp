@@ -15,6 +15,8 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#else
+#include <fpu_control.h>
 #endif
 
 namespace mtc {
@@ -129,6 +131,29 @@ void prefetch_for(const std::byte* line) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 1);  // NOLINT(*-int-to-ptr)
 }
 
+// The thread's floating-point control register, and its bits that flush subnormal numbers to zero.
+#ifdef __x86_64__
+using FloatMode = unsigned;
+constexpr FloatMode kFlushes = 0x8040;
+FloatMode float_mode() {
+  return _mm_getcsr();
+}
+void set_float_mode(FloatMode mode) {
+  _mm_setcsr(mode);
+}
+#else
+using FloatMode = fpu_control_t;
+constexpr FloatMode kFlushes = 0x1080000;  // FZ and FZ16 of aarch64.
+FloatMode float_mode() {
+  FloatMode mode = 0;
+  _FPU_GETCW(mode);
+  return mode;
+}
+void set_float_mode(FloatMode mode) {
+  _FPU_SETCW(mode);
+}
+#endif
+
 // We go through a float, and so round twice. These values show whether this torch does too.
 bool torch_rounds_twice() {
   constexpr double kLost = 0x1p-40;
@@ -172,14 +197,13 @@ bool can_cast(c10::ScalarType from, c10::ScalarType into) {
 
 void cast(c10::ScalarType from_type, const std::byte* from, c10::ScalarType into_type,
           std::byte* into, int64_t count) {
-#ifdef __x86_64__
   // A GPU keeps its subnormal numbers, whatever torch.set_flush_denormal() did to this thread.
-  constexpr unsigned kFlushes = 0x8040;
-  const unsigned mode = _mm_getcsr();
-  const auto set_mode = [mode](unsigned to) { (mode & kFlushes) != 0 ? _mm_setcsr(to) : void(); };
+  const FloatMode mode = float_mode();
+  const auto set_mode = [mode](FloatMode to) {
+    (mode & kFlushes) != 0 ? set_float_mode(to) : void();
+  };
   set_mode(mode & ~kFlushes);
   const auto restore = c10::make_scope_exit([&] { set_mode(mode); });
-#endif
   constexpr int64_t kAtOnce = 256;
   const Loop loop = loop_for(from_type, into_type);
   const auto from_step = static_cast<int64_t>(c10::elementSize(from_type)) * kAtOnce;

@@ -71,6 +71,15 @@ Slot::~Slot() {
   }
 }
 
+void Slot::hand_over() {
+  if (file_) {
+    // The owner word was last written before the slot was filled. Writing it again releases the
+    // bytes to redeem(), which acquires that word. Arm would otherwise allow a stale read.
+    file_->table().entries.at(ticket_.slot).owner.fetch_add(0, std::memory_order_release);
+    file_.reset();
+  }
+}
+
 Mapping& Slot::memory() {
   if (!memory_) {
     memory_ = file_->map(ticket_.slot);

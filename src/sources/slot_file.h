@@ -41,7 +41,7 @@ class Slot {
   Mapping& memory();
   Ticket ticket() const { return ticket_; }
   // Leaves the slot to whoever gets the ticket.
-  void hand_over() { file_.reset(); }
+  void hand_over();
 
  private:
   std::shared_ptr<SlotFile> file_;

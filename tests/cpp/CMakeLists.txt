@@ -8,6 +8,7 @@ FetchContent_MakeAvailable(GTest)
 
 add_executable(mtc_tests
   block_test.cpp
+  cast_test.cpp
   download_test.cpp
   failure_test.cpp
   fake_gpu.cpp
