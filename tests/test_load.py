@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import MIB, assert_same, stall, storage_of
 
-from mtc_loader import load
+from mtc_loader import load, load_into
 from mtc_loader._checkpoint import slow, torch_zip
 
 safetensors = pytest.importorskip("safetensors.torch")
@@ -99,6 +99,17 @@ def test_weights_only_is_the_default(path):
     torch.save(Summed(torch.ones(1)), path)
     with pytest.raises(pickle.UnpicklingError, match=r"(?s)model\.pt.*weights_only"):
         load(path, "cpu")
+
+
+@pytest.mark.parametrize(("name", "weights_only"), [("x.pt", None), ("x.safetensors", False)])
+def test_none_and_the_name_safetensors_let_no_code_run(tmp_path, monkeypatch, name, weights_only):
+    torch.save({"x": argparse.Namespace()}, tmp_path / name)
+    if weights_only is False:
+        monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    with pytest.raises(pickle.UnpicklingError):
+        load(tmp_path, "cpu", weights_only=weights_only)
+    with pytest.raises(pickle.UnpicklingError):
+        load_into({}, tmp_path, strict=False, weights_only=weights_only)
 
 
 @pytest.mark.parametrize("form", ["legacy", "compressed", "file object", "changed API", "repacked"])

@@ -30,10 +30,15 @@ def _format_of(source: Input) -> Any:
     raise Damaged("it is neither a file of torch.save nor a safetensors file")
 
 
+def _guarded(source: Input, weights_only: bool) -> bool:
+    """A pickle may hide behind a name that people trust to run no code."""
+    return source.name.endswith(".safetensors") or weights_only
+
+
 def prepare(source: Input, device: torch.device, weights_only: bool) -> Start:
     """Checks the file's header, and reads no tensor yet."""
     with naming(source):
-        start = _format_of(source).prepare(source, device, weights_only)
+        start = _format_of(source).prepare(source, device, _guarded(source, weights_only))
     return naming(source)(lambda: naming(source)(start()))
 
 
@@ -42,7 +47,7 @@ def view(source: Input, weights_only: bool) -> Outline | None:
     with naming(source):
         module = _format_of(source)
         mapped = MappedFile.of(source) if module is not slow else None
-        return None if mapped is None else module.view(mapped, weights_only)
+        return None if mapped is None else module.view(mapped, _guarded(source, weights_only))
 
 
 def outline(source: Input, weights_only: bool) -> Outline:

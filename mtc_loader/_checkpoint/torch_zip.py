@@ -85,8 +85,12 @@ def view(mapped: MappedFile, weights_only: bool) -> Outline | None:
 
 
 def _is_restricted(weights_only: bool) -> bool:
-    """Where the environment has a say, what this refuses is left to `torch.load`."""
-    return bool(weights_only) or "TORCH_FORCE_WEIGHTS_ONLY_LOAD" in os.environ
+    """Where the environment has a say, what this refuses is left to `torch.load`.
+
+    To that, None means its default, and not False.
+    """
+    is_asked = weights_only is None or bool(weights_only)
+    return is_asked or "TORCH_FORCE_WEIGHTS_ONLY_LOAD" in os.environ
 
 
 def _unless_refused(weights_only: bool) -> contextlib.suppress:
