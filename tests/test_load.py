@@ -4,6 +4,8 @@ import json
 import mmap
 import pickle
 import random
+import struct
+import tarfile
 import zipfile
 
 import pytest
@@ -126,6 +128,24 @@ def test_other_forms_give_the_same_result(device, path, form, monkeypatch, take_
         monkeypatch.delattr(torch_zip, "_load_directly")
     source = io.BytesIO(path.read_bytes()) if form == "file object" else str(path)
     assert_same(load(source, device, weights_only=safely), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_tar_archives_of_the_first_versions(path):
+    storage = pickle.dumps((1, "cpu", torch.FloatStorage)) + struct.pack("<q2f", 2, 3, 4)
+    members = {
+        "storages": pickle.dumps(1) + storage + pickle.dumps([]),
+        "tensors": pickle.dumps(1) + pickle.dumps((2, 1, None)) + struct.pack("<4q", 1, 2, 1, 0),
+        "pickle": b"(dVx\nP2\ns.",
+    }
+    with tarfile.open(path, "w") as archive:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    assert_same(load(path, "cpu", weights_only=False), {"x": torch.tensor([3.0, 4.0])})
+    with pytest.raises((ValueError, pickle.UnpicklingError), match="weights_only"):
+        load(path, "cpu")
 
 
 class Remote:

@@ -12,6 +12,8 @@ from .reading import Damaged, Input, Start, naming
 _ZIP_MAGIC = b"PK\x03\x04"
 # The legacy format opens with this number, pickled.
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little"), b"119547037146038801333356"
+# The format before that one is a tar archive. Torchvision's first weights are still served in it.
+_TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
 
 
 def _format_of(source: Input) -> Any:
@@ -25,6 +27,10 @@ def _format_of(source: Input) -> Any:
         return slow
     if head[8:].lstrip().startswith(b"{"):
         return safetensors
+    if source.read(0, min(source.size, 512)).startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET):
+        if not source.direct:
+            raise Damaged("it is a tar archive, which can only be loaded by its path")
+        return slow
     if head.startswith(b"version https://git-lfs"):
         raise Damaged("it is a pointer of Git LFS, and not the file itself: run git lfs pull")
     raise Damaged("it is neither a file of torch.save nor a safetensors file")
