@@ -129,15 +129,36 @@ def test_a_folders_one_weights_file_is_found(tmp_path, names):
         ["a.pt", "b.safetensors"],
         ["model.safetensors", "pytorch_model.bin"],
         [INDEX, "pytorch_model.bin.index.json"],
+        ["pytorch_model.bin.index.json", "model.safetensors"],
+        ["model.safetensors.index.fp16.json", "model.safetensors"],
+        ["optimizer.index.json", "model.safetensors"],
         ["model-00001-of-00002.safetensors"],
     ],
 )
 def test_an_ambiguous_folder_lists_its_candidates(tmp_path, names):
     for name in names:
-        torch.save({}, tmp_path / name)
+        (tmp_path / name).write_text(json.dumps({"weight_map": {"a": "part"}}))
+    (tmp_path / "part").touch()
     with pytest.raises(ValueError, match="Pass") as caught:
         load(tmp_path, "cpu")
     assert str(names) in str(caught.value)
+
+
+def test_an_index_with_none_of_its_shards_yields(tmp_path, shards):
+    other = tmp_path / "pytorch_model.bin.index.json"
+    other.write_text(json.dumps({"weight_map": {"0.w": "pytorch_model-00001-of-00002.bin"}}))
+    torch.save({}, tmp_path / "adapter_model.bin")
+    assert_is_whole(load(tmp_path, "cpu"))
+    other.unlink()
+    for shard in shards:
+        shard.unlink()
+    with pytest.raises(FileNotFoundError, match="00001-of"):
+        load(tmp_path, "cpu")
+    # This is what a second save_pretrained() leaves, if that one needs no shards.
+    safetensors.save_file(WHOLE, tmp_path / "model.safetensors")
+    assert_is_whole(load(tmp_path, "cpu"))
+    write_index(tmp_path, dict.fromkeys(WHOLE, "model.safetensors"))
+    assert_is_whole(load(tmp_path, "cpu"))
 
 
 def test_nothing_to_load_is_an_error(tmp_path):

@@ -21,7 +21,8 @@ _OTHER_FRAMEWORKS = re.compile(r"\.(h5|msgpack)\.index")
 _NUMBERED = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 # What Hugging Face's libraries call a model, beside files such as optimizer.pt.
-_MODELS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
+_WHOLE_MODELS = ("model", "pytorch_model", "diffusion_pytorch_model")
+_MODELS = (*_WHOLE_MODELS, "adapter_model")
 _LARGEST_INDEX = 1 << 28
 
 
@@ -83,8 +84,12 @@ def _checkpoint_in(folder: Path) -> Path:
     # A link whose target is gone counts, so that it is reported.
     names = sorted(x.name for x in folder.iterdir() if x.name[0] != "." and not x.is_dir())
     indexes = [x for x in names if _INDEX.fullmatch(x) and not _OTHER_FRAMEWORKS.search(x)]
-    found = indexes or [name for name in names if name.endswith(_WEIGHTS)]
+    weights = [name for name in names if name.endswith(_WEIGHTS)]
+    found = indexes or weights
     found = [name for name in found if name.partition(".")[0] in _MODELS] or found
+    if indexes:
+        wholes = [name for name in weights if name.rpartition(".")[0] in _WHOLE_MODELS]
+        found = _rivals(folder, found, wholes)
     if not found:
         kinds = ", ".join(_WEIGHTS)
         raise FileNotFoundError(f"{folder} holds no *.index.json, and no file ending in {kinds}")
@@ -93,6 +98,17 @@ def _checkpoint_in(folder: Path) -> Path:
     if len(found) > 1:
         raise ValueError(f"{folder} holds several checkpoints. Pass one of them: {found}")
     return folder / found[0]
+
+
+def _rivals(folder: Path, indexes: list[str], wholes: list[str]) -> list[str]:
+    """`save_pretrained` leaves an earlier index or model in place, and a download of one format
+    often brings the other's index. So an index counts only with a shard, and hides only those."""
+    if len(indexes + wholes) == 1:
+        return indexes
+    shards = {name: [path for path, _ in _read_index(folder / name)] for name in indexes}
+    present = [name for name in indexes if any(map(os.path.lexists, shards[name]))]
+    named = {path for paths in shards.values() for path in paths}
+    return present + [name for name in wholes if folder / name not in named] or indexes
 
 
 def _read_index(path: Path) -> list[tuple[Path, list[str]]]:
