@@ -174,7 +174,8 @@ def loading_of(module: torch.nn.Module, prefix: str, state: object) -> Loading:
     # Batch norm's own only adds the counter that its first version lacked.
     is_norm = method is not stock and method is _find(torch.nn.BatchNorm1d, "_load_from_state_dict")
     optional = set()
-    if is_norm and (_find(state, "_metadata", {}).get(prefix[:-1], {}).get("version") or 1) < 2:
+    counts = is_norm and module.track_running_stats
+    if counts and (_find(state, "_metadata", {}).get(prefix[:-1], {}).get("version") or 1) < 2:
         optional = {f"{prefix}num_batches_tracked"}
     is_hooked = any(hooks) or not (method is stock or is_norm)
     has_extra = type(module).set_extra_state is not torch.nn.Module.set_extra_state

@@ -181,6 +181,31 @@ def test_a_misfit_is_named_and_the_model_is_unchanged(device, path, change, caus
     assert_same(snapshot(model), before)
 
 
+def test_a_renamed_key_of_the_wrong_shape_changes_nothing_even_if_not_strict(device, path):
+    state = nn.Linear(2, 2).state_dict()
+    state.update(weight_g=torch.ones(2, 1), weight_v=state.pop("weight").repeat(1, 2))
+    torch.save(state, path)
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)).to(device)
+    before = snapshot(model)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        load_into(model, path, strict=False)
+    assert_same(snapshot(model), before)
+
+
+def test_a_batch_norm_that_has_stopped_counting_needs_its_counter(path):
+    model = nn.BatchNorm1d(2)
+    torch.save({key: x for key, x in model.state_dict().items() if x.ndim}, path)
+    model.track_running_stats = False
+    with pytest.raises(RuntimeError, match=r"(?s)unchanged.*num_batches_tracked"):
+        load_into(model, path)
+
+
+def test_a_misfit_is_named_whatever_the_type_of_its_key(path):
+    torch.save({7: torch.ones(2)}, path)
+    with pytest.raises(RuntimeError, match="size mismatch for 7"):
+        load_into({7: torch.ones(3)}, path)
+
+
 def test_hooks_run_once_and_see_what_they_see_plainly(device, path, filled):
     def rename(module, state, prefix, *_):
         module.seen.append(module.weight.detach().clone())

@@ -33,7 +33,8 @@ class _Misfits(NamedTuple):
         for kind, keys in lists.items():
             if quoted := [f'"{key}"' for key in keys if not str(key).startswith(but_under)]:
                 sentences.append(f"{kind} key(s) in state_dict: {', '.join(quoted)}.")
-        return sentences + [x for key, x in self.wrong.items() if not key.startswith(but_under)]
+        wrong = (x for key, x in self.wrong.items() if not str(key).startswith(but_under))
+        return [*sentences, *wrong]
 
 
 def require_target(target: object) -> None:
@@ -63,20 +64,26 @@ def write(target: Target, saved: Mapping[str, Any], outlines: list[Outline], str
     if errors := misfits.errors(strict, but_under=found.hooked):
         heading = f"Error(s) in loading state_dict for {type(target).__name__}, which is unchanged:"
         raise RuntimeError("\n\t".join([heading, *errors]))
-    # A hook may mend the other misfits. If none does, the tensors are put back as they were.
-    errors = misfits.errors(strict)
-    turns = (Turn.AFTER,) if errors else (Turn.BEFORE, Turn.AFTER)
+    # A hook may mend the other misfits, or rename a key whose shape then does not fit. If the load
+    # fails for that, the tensors are put back as they were.
+    unread = {key for key in misfits.unexpected if not str(key).startswith(found.hooked)}
+    may_fail = bool(misfits.errors(strict)) or len(unread) < len(misfits.unexpected)
+    turns = (Turn.AFTER,) if may_fail else (Turn.BEFORE, Turn.AFTER)
     fast = _choose(found, ties, turns, state, outlines)
     if len(fast) == len(state) == len(found.tensors) and not (found.hooked or found.extra_states):
         # load_state_dict() would find nothing to do, and takes long over that.
         fill((found.tensors[names[0]], fast[names[0]]) for names in ties.values())
         torch.autograd.graph.increment_version(list(found.tensors.values()))
         return _result([], [])
-    unread = {key for key in misfits.unexpected if not str(key).startswith(found.hooked)}
     _detach_from_files(state, state.keys() - fast.keys() - unread, outlines)
     state.update({key: found.tensors[key] for key in fast})
     _fill(found, {key: x for key, x in fast.items() if found.turns[key] is Turn.BEFORE})
-    with _undone_on_error(x for key, x in found.tensors.items() if errors and key not in fast):
+    at_risk = (
+        tensor
+        for key, tensor in found.tensors.items()
+        if key not in fast and (key in state or key.startswith(found.hooked))
+    )
+    with _undone_on_error(at_risk if may_fail else ()):
         result = _load_plainly(target, state, strict, misfits)
     late = {key: x for key, x in fast.items() if found.turns[key] is Turn.AFTER}
     # set_extra_state() may have replaced what is inside its module.
