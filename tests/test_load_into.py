@@ -292,6 +292,20 @@ def test_extra_state_keeps_the_fast_route(device, path, filled):
     assert len(filled) == 2
 
 
+def test_a_submodule_that_extra_state_adds_keeps_nothing_of_the_file(path):
+    class Growing(nn.Module):
+        def get_extra_state(self):
+            return None
+
+        def set_extra_state(self, _state):
+            self.inner = Counting()
+
+    saved = Growing()
+    saved.set_extra_state(None)
+    torch.save(saved.state_dict(), path)
+    assert_loads_plainly(Growing(), path, strict=False)
+
+
 def test_a_lazy_module_takes_its_shapes_from_the_file(path):
     saved, model = nn.Linear(3, 2), nn.LazyLinear(2)
     torch.save(saved.state_dict(), path)

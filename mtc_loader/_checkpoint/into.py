@@ -75,6 +75,9 @@ def write(target: Target, saved: Mapping[str, Any], outlines: list[Outline], str
         fill((found.tensors[names[0]], fast[names[0]]) for names in ties.values())
         torch.autograd.graph.increment_version(list(found.tensors.values()))
         return _result([], [])
+    # set_extra_state() may add a submodule that reads them after all.
+    keepers = tuple(key[: key.rfind(".") + 1] for key in found.extra_states)
+    unread = {key for key in unread if not str(key).startswith(keepers)}
     _detach_from_files(state, state.keys() - fast.keys() - unread, outlines)
     state.update({key: found.tensors[key] for key in fast})
     _fill(found, {key: x for key, x in fast.items() if found.turns[key] is Turn.BEFORE})
