@@ -149,6 +149,13 @@ def with_versions(state: Any, parts: list[Any]) -> Any:
     return state
 
 
+def loads_as_stock(model: torch.nn.Module) -> bool:
+    """Whether its `load_state_dict` is PyTorch's own, and no library has patched the base class."""
+    names = ("load_state_dict", "_load_from_state_dict")
+    is_inherited = _find(model.load_state_dict, "__func__") is torch.nn.Module.load_state_dict
+    return is_inherited and all(is_unpatched(torch.nn.Module, name) for name in names)
+
+
 class Loading(NamedTuple):
     """What `load_state_dict` does with one module, by the keys in a state dict."""
 

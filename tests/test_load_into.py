@@ -286,6 +286,17 @@ def test_a_models_own_code_is_respected(device, path, make):
     assert_same(dict(model.state_dict()), dict(plain.state_dict()))
 
 
+@pytest.mark.parametrize("name", ["load_state_dict", "_load_from_state_dict"])
+def test_a_patch_of_every_modules_loading_is_respected(path, monkeypatch, name):
+    def negating(self, state, *args, **options):
+        return stock(self, {key: -x for key, x in state.items()}, *args, **options)
+
+    stock = getattr(nn.Module, name)
+    monkeypatch.setattr(nn.Module, name, negating)
+    torch.save(nn.Linear(2, 2).state_dict(), path)
+    assert_loads_plainly(nn.Linear(2, 2), path)
+
+
 def test_extra_state_keeps_the_fast_route(device, path, filled):
     torch.save(Counting().state_dict(), path)
     assert_loads_plainly(Counting().to(device), path)

@@ -63,9 +63,10 @@ def survey(target: torch.nn.Module | Mapping[str, torch.Tensor], state: Any) -> 
     if not isinstance(target, torch.nn.Module):
         return Survey(dict(target), dict.fromkeys(target, Turn.AFTER))
     found = Survey()
-    stock = torch.nn.Module.load_state_dict
-    is_stock = getattr(target.load_state_dict, "__func__", None) is stock
-    if not is_stock or torch.__future__.get_swap_module_params_on_conversion():
+    if (
+        not _compat.loads_as_stock(target)
+        or torch.__future__.get_swap_module_params_on_conversion()
+    ):
         found.hooked = ("",)
     _visit(target, "", state, found, follows_code=False)
     return found
