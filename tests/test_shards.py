@@ -195,6 +195,15 @@ def test_a_cast_keeps_strides_structure_and_a_state_dicts_ties(device, tmp_path,
     assert nested or storage_of(result["a"]) == storage_of(result["tied"])
 
 
+def test_a_cast_keeps_ties_on_the_slow_route_too(device, tmp_path):
+    weight = torch.rand(3)
+    torch.save({"a": weight, "tied": weight.detach()}, tmp_path / "model.pt")
+    with (tmp_path / "model.pt").open("rb") as file:
+        result = load(file, device, dtype=torch.half)
+    assert_same(result["tied"], weight.to(device).half())
+    assert result["a"].data_ptr() == result["tied"].data_ptr()
+
+
 def test_what_save_pretrained_writes_also_in_the_cache(device, tmp_path):
     transformers = library("transformers")
     sizes = {"vocab_size": 500, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 2}

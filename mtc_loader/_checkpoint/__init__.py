@@ -11,6 +11,7 @@ from .._devices import DeviceLike, resolve_device
 from .._options import casts
 from . import formats, into, shards
 from .filling import fill_or_copy
+from .outline import Outline
 from .reading import AS_TORCH_DOES
 from .shards import Checkpoint, Shards
 from .targets import identity_of
@@ -98,7 +99,7 @@ def _read_and_cast(
     for source, outline in zip(files.sources, outlines, strict=True):
         if outline is None or not outline.is_flat:
             content = formats.prepare(source, device, weights_only)()()
-            results.append(start_copy(content, device, dtype=dtype, convert_numpy=False).get())
+            results.append(_cast_whole(content, device, dtype))
             continue
         state = start_copy(outline.content, "meta", dtype=dtype).get()
         made: dict[Any, torch.Tensor] = {}
@@ -111,3 +112,12 @@ def _read_and_cast(
         results.append(state)
     fill_or_copy(pairs)
     return results
+
+
+def _cast_whole(content: Any, device: torch.device, dtype: Any) -> Any:
+    result = start_copy(content, device, dtype=dtype, convert_numpy=False).get()
+    if Outline(content).is_flat:  # Its ties stay, as they do when it is cast piece by piece.
+        made: dict[Any, torch.Tensor] = {}
+        for key, saved in content.items():
+            result[key] = made.setdefault((identity_of(saved), result[key].dtype), result[key])
+    return result
