@@ -218,3 +218,9 @@ def test_what_save_pretrained_writes_also_in_the_cache(device, tmp_path):
     assert load(snapshot, device).keys() == saved.state_dict().keys() - {"lm_head.weight"}
     assert load_into(model.to(device, torch.bfloat16), snapshot) == ([], [])
     assert_same(dict(model.state_dict()), dict(saved.to(device, torch.bfloat16).state_dict()))
+
+
+@pytest.mark.usefixtures("shards")
+def test_an_index_wins_over_the_whole_model_of_its_name(tmp_path):
+    safetensors.save_file({"old": torch.ones(1)}, tmp_path / "model.safetensors")
+    assert_is_whole(load(tmp_path, "cpu"))

@@ -89,7 +89,7 @@ def _checkpoint_in(folder: Path) -> Path:
     found = [name for name in found if name.partition(".")[0] in _MODELS] or found
     if indexes:
         wholes = [name for name in weights if name.rpartition(".")[0] in _WHOLE_MODELS]
-        found = _rivals(folder, found, wholes)
+        found = _rivals(folder, found, wholes) if len(found + wholes) > 1 else found
     if not found:
         kinds = ", ".join(_WEIGHTS)
         raise FileNotFoundError(f"{folder} holds no *.index.json, and no file ending in {kinds}")
@@ -102,13 +102,16 @@ def _checkpoint_in(folder: Path) -> Path:
 
 def _rivals(folder: Path, indexes: list[str], wholes: list[str]) -> list[str]:
     """`save_pretrained` leaves an earlier index or model in place, and a download of one format
-    often brings the other's index. So an index counts only with a shard, and hides only those."""
-    if len(indexes + wholes) == 1:
+    often brings the other's index. So an index counts only with a shard. It hides its shards, and
+    the whole model of its own name."""
+    try:
+        shards = {name: [path for path, _ in _read_index(folder / name)] for name in indexes}
+    except ValueError:
         return indexes
-    shards = {name: [path for path, _ in _read_index(folder / name)] for name in indexes}
     present = [name for name in indexes if any(map(os.path.lexists, shards[name]))]
-    named = {path for paths in shards.values() for path in paths}
-    return present + [name for name in wholes if folder / name not in named] or indexes
+    hidden = {path for paths in shards.values() for path in paths}
+    hidden |= {folder / name.removesuffix(".index.json") for name in present}
+    return present + [name for name in wholes if folder / name not in hidden] or indexes
 
 
 def _read_index(path: Path) -> list[tuple[Path, list[str]]]:
