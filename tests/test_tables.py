@@ -9,17 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import MIB, assert_same, by_to, library
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    RandomSampler,
-    Subset,
-    TensorDataset,
-    default_collate,
-)
+from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset, default_collate
 
 from mtc_loader import Prefetcher
-from mtc_loader._prefetch.shuffles import _agrees_with_torch, _runs_of, index_batches
+from mtc_loader._prefetch.tables import _runs_of
 
 
 @pytest.fixture
@@ -241,33 +234,5 @@ def test_a_random_sampler_is_resumed_only_for_a_draw_that_shows(monkeypatch, is_
     shuffles, randperm = [], torch.randperm
     monkeypatch.setattr(torch, "randperm", lambda *a, **k: shuffles.append(1) or randperm(*a, **k))
     sampler = RandomSampler(range(50), generator=None if is_private else torch.Generator())
-    assert sum(map(len, _runs_of(sampler))) == 50
+    assert [len(list(run)) for run in _runs_of(sampler)] == [1, 49]
     assert len(shuffles) == (1 if is_private else 2)
-
-
-@settings(max_examples=60)
-@given(st.integers(1, 40), st.integers(1, 90), st.integers(1, 50), st.booleans(), st.booleans())
-def test_shuffled_rows_come_in_views_and_are_drawn_when_they_would_be(
-    length, count, size, replaces, drops
-):
-    def batches(read):
-        generator = torch.Generator().manual_seed(0)
-        batcher = BatchSampler(
-            RandomSampler(range(length), replaces, count, generator), size, drops
-        )
-        return [(rows, generator.get_state()) for rows in itertools.chain(read(batcher), [[]])]
-
-    ours = batches(index_batches)
-    assert all(type(rows) is memoryview for rows, _ in ours[:-1])
-    assert_same([(list(rows), state) for rows, state in ours], batches(iter))
-
-
-def test_a_random_sampler_that_works_another_way_is_read_as_it_is(monkeypatch):
-    def shifted(_):
-        yield from (row + 0 for row in torch.arange(3).tolist())
-
-    monkeypatch.setattr(RandomSampler, "__iter__", shifted)
-    _agrees_with_torch.cache_clear()
-    batches = list(index_batches(BatchSampler(RandomSampler(range(3)), 2, False)))
-    _agrees_with_torch.cache_clear()
-    assert batches == [[0, 1], [2]]

@@ -1,7 +1,6 @@
 #include "python/rows.h"
 
 #include <algorithm>
-#include <cstring>
 #include <stdexcept>
 #include <utility>
 
@@ -27,27 +26,6 @@ bool is_plain_table(py::handle table, int64_t last_row) {
          std::ranges::equal(tensor.strides(), row_major_strides(tensor.sizes()));
 }
 
-// What is no plain number becomes a negative one, or leaves the result empty.
-std::vector<int64_t> numbers_in(py::handle rows) {
-  std::vector<int64_t> numbers;
-  if (PyList_CheckExact(rows.ptr()) != 0) {
-    numbers.reserve(py::len(rows));
-    for (const py::handle row : py::reinterpret_borrow<py::list>(rows)) {
-      int overflow = 0;
-      const bool is_int = PyLong_CheckExact(row.ptr()) != 0;
-      numbers.push_back(is_int ? PyLong_AsLongLongAndOverflow(row.ptr(), &overflow) : -1);
-    }
-    return numbers;
-  }
-  const py::buffer_info buffer = py::reinterpret_borrow<py::buffer>(rows).request();
-  if (buffer.ndim == 1 && buffer.size > 0 && buffer.item_type_is_equivalent_to<int64_t>() &&
-      buffer.strides[0] == buffer.itemsize) {
-    numbers.resize(buffer.size);
-    std::memcpy(numbers.data(), buffer.ptr, buffer.size * sizeof(int64_t));
-  }
-  return numbers;
-}
-
 }  // namespace
 
 Rows::Rows(py::object table, std::shared_ptr<const std::vector<int64_t>> rows)
@@ -58,15 +36,24 @@ Rows::Rows(py::object table, std::shared_ptr<const std::vector<int64_t>> rows)
   sizes_[0] = std::ssize(*rows_);
 }
 
-py::object Rows::of(const py::tuple& tables, py::handle rows) {
-  const auto numbers = std::make_shared<const std::vector<int64_t>>(numbers_in(rows));
+py::object Rows::of(const py::tuple& tables, const py::list& rows) {
+  auto numbers = std::make_shared<std::vector<int64_t>>();
+  numbers->reserve(rows.size());
+  for (const py::handle row : rows) {
+    int overflow = 0;
+    const bool is_int = PyLong_CheckExact(row.ptr()) != 0;
+    numbers->push_back(is_int ? PyLong_AsLongLongAndOverflow(row.ptr(), &overflow) : -1);
+    if (numbers->back() < 0) {
+      return py::none();
+    }
+  }
   if (numbers->empty() || tables.empty()) {
     return py::none();
   }
-  const auto [first_row, last_row] = std::ranges::minmax(*numbers);
+  const int64_t last_row = std::ranges::max(*numbers);
   py::list batch;
   for (const py::handle table : tables) {
-    if (first_row < 0 || !is_plain_table(table, last_row)) {
+    if (!is_plain_table(table, last_row)) {
       return py::none();
     }
     batch.append(py::cast(Rows(py::reinterpret_borrow<py::object>(table), numbers)));
