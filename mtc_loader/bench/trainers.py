@@ -21,8 +21,9 @@ from .timing import Bench
 from .workers import Prepared
 
 PLAIN = "without us"
-_WARM_UP = 10
-_SECONDS = 0.6
+# The warm-up uses up what the workers had ready, and lets us lock all of their memory.
+_WARM_UP_STEPS, _WARM_UP_SECONDS = 12, 0.8
+_SECONDS = 0.7
 
 
 class _Done(Exception):
@@ -35,15 +36,18 @@ class _Timed(nn.Module):
     def __init__(self, model: nn.Module, loss_of: Callable[[Any, Any], torch.Tensor]) -> None:
         super().__init__()
         self.model, self._loss_of = model, loss_of
-        self._steps, self._began = -_WARM_UP, 0.0
+        self._steps, self._began, self._is_warm = 0, 0.0, False
 
     def forward(self, **batch: Any) -> dict[str, torch.Tensor]:
-        if self._steps == 0:
-            torch.cuda.synchronize()
-            self._began = perf_counter()
-        elif self._steps > 4 and perf_counter() - self._began > _SECONDS:
+        elapsed = perf_counter() - self._began
+        if self._is_warm and self._steps > 4 and elapsed > _SECONDS:
             torch.cuda.synchronize()
             raise _Done(1000 * (perf_counter() - self._began) / self._steps)
+        if not self._is_warm and self._steps == 1:
+            self._began = perf_counter()
+        elif not self._is_warm and self._steps >= _WARM_UP_STEPS and elapsed > _WARM_UP_SECONDS:
+            torch.cuda.synchronize()
+            self._steps, self._began, self._is_warm = 0, perf_counter(), True
         self._steps += 1
         with torch.autocast("cuda", torch.bfloat16):
             return {"loss": self._loss_of(self.model, batch)}
