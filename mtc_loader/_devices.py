@@ -69,3 +69,8 @@ def cuda_is_usable(device: torch.device) -> bool:
         torch.cuda.init()  # In a forked child this raises torch's own explanation.
         return True
     return False
+
+
+def prepare_to_pin() -> None:
+    """Gives the current GPU a context, as a loader's pinning would, and `cuda.init()` does not."""
+    torch.empty(1, device="cpu", pin_memory=True)

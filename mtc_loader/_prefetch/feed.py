@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .._devices import cuda_is_usable
+from .._devices import cuda_is_usable, prepare_to_pin
 from .._extension import _C
 from .._workers import Abandoned, Gate, Packet, Selection, current, gate_of
 from .disposal import dispose
@@ -232,7 +232,7 @@ class Feed:
             batch.channel.pin(batch.slot, self._spec)
         pin_results = self._pins and self._device.type == "cpu"
         if pin_results:
-            torch.cuda.init()
+            prepare_to_pin()
         elif self.mailbox.takes_turns and entry.copy_late(batch.slot, batch.objects, self._spec):
             return None
         return _C.copy_slot(batch.slot, batch.objects, self._spec, pin_results)

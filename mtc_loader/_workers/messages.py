@@ -9,9 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
-
-from .._devices import CPU
+from .._devices import CPU, prepare_to_pin
 from .._extension import _C
 from .._options import default_spec
 from .channel import Channel
@@ -84,7 +82,7 @@ def _unless_wanted(packet: Packet) -> Any:
     if (waiter := current.waiter) is not None and waiter.selection == packet.channel.selection:
         return packet
     if packet.pin:
-        torch.cuda.init()
+        prepare_to_pin()
     spec = default_spec(CPU, True, packet.pin)
     return _C.unpack_slot(packet.slot, packet.objects, spec, packet.pin)
 
