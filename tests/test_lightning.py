@@ -5,6 +5,7 @@ import contextlib
 import csv
 import importlib
 import itertools
+import time
 from pathlib import Path
 
 import pytest
@@ -493,3 +494,62 @@ def test_it_stands_aside_on_a_lightning_that_it_does_not_know(device, monkeypatc
         monkeypatch.setattr(pl.strategies.Strategy, "batch_to_device", batch_to_device)
     with pytest.warns(UserWarning, match="stands aside.*this version"):
         trainer_for(device, [PrefetchCallback()]).fit(Recorder(), shuffled())
+
+
+class Drawing(Recorder):
+    """Its step is slow enough for a reader to get ahead."""
+
+    def note(self, batch):
+        time.sleep(0.02)
+        loss = super().note(batch)
+        self.seen.append(torch.rand(()).item())
+        return loss
+
+
+@pytest.mark.parametrize("replacement", [False, True])
+def test_a_sampler_that_shares_its_generator_with_the_step(device, replacement):
+    def scenario(callbacks):
+        rows, model = torch.arange(40), Drawing()
+        sampler = torch.utils.data.RandomSampler(rows, replacement, generator=torch.manual_seed(1))
+        loader = torch.utils.data.DataLoader(rows, 4, sampler=sampler, num_workers=1)
+        trainer_for(device, callbacks, max_epochs=1).fit(model, loader)
+        return model.seen
+
+    assert_no_difference(scenario)
+
+
+def test_loaders_that_share_a_generator(device):
+    def scenario(callbacks):
+        options = {"generator": torch.Generator().manual_seed(0), "num_workers": 1}
+        loaders = [torch.utils.data.DataLoader(range(n), 2, True, **options) for n in (24, 14)]
+        trainer_for(device, callbacks, max_epochs=1).fit(model := Drawing(), loaders)
+        return model.seen
+
+    assert_no_difference(scenario)
+
+
+def test_keeping_a_source_on_the_callers_thread_does_not_have_it_read_ahead(device):
+    def scenario(callbacks):
+        callbacks = [PrefetchCallback(background=False) for _ in callbacks]
+        trainer_for(device, callbacks).fit(model := Drawing(), (torch.rand(2) for _ in range(4)))
+        return model.seen
+
+    assert_no_difference(scenario)
+
+
+def test_a_reload_does_not_have_persistent_workers_draw_for_a_pass_that_it_drops(device):
+    class Noise(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (torch.rand(2) for _ in range(12))
+
+    class Slow(Recorder):
+        def on_train_epoch_start(self):
+            time.sleep(0.2)
+
+    def scenario(callbacks):
+        loader = torch.utils.data.DataLoader(Noise(), num_workers=1, persistent_workers=True)
+        trainer = trainer_for(device, callbacks, reload_dataloaders_every_n_epochs=1)
+        trainer.fit(model := Slow(), loader)
+        return model.seen
+
+    assert_no_difference(scenario)

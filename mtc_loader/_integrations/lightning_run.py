@@ -94,6 +94,7 @@ class Run:
         self._delivered: dict[int, deque[Any]] = {}
         # Each CombinedLoader that is in use, with what its list holds while we are in it.
         self._holders: list[tuple[Any, list[Any]]] = []
+        self._is_reloading = False
         self._logged_for: object = None
         self._logged = (0, 0.0)
         self._undo: list[tuple[object, str, object]] = []
@@ -166,7 +167,11 @@ class Run:
     def _set_up_data(self, loop: Any, original: Callable[[], None]) -> None:
         for combined, _ in self._holders:  # The user may give two loops the same one.
             self._leave(combined)
-        original()
+        self._is_reloading = _compat.combined_loader(loop) is not None
+        try:
+            original()
+        finally:
+            self._is_reloading = False
         for combined in self._combined_loaders():
             is_held = any(combined is held for held, _ in self._holders)
             if combined is not None and (is_held or combined is _compat.combined_loader(loop)):
@@ -215,10 +220,14 @@ class Run:
             return loader  # Its batches are never claimed, so Lightning moves them.
         prefetcher = inner_prefetcher(loader, self._prefetch_to, self._settings, MOVEMENT)
         delivered = self._delivered[id(prefetcher)] = deque(maxlen=2)
-        limit = partial(self._batches_left, id(prefetcher))
+        limit = partial(self._limit, id(prefetcher), pipeline_of(prefetcher).source.unseen_length)
         pipeline_of(prefetcher).host = Host(limit, delivered.append)
         self._prefetchers.append(prefetcher)
         return prefetcher
+
+    def _limit(self, prefetcher: int, unseen_length: Callable[[], float]) -> float:
+        # After a reload, Lightning takes one batch and then begins the epoch again.
+        return 0 if self._is_reloading else min(self._batches_left(prefetcher), unseen_length())
 
     def _batches_left(self, prefetcher: int) -> float:
         """How many more batches this epoch takes. To read more would lose a stream's items."""

@@ -31,8 +31,23 @@ def chain_of(loader: Any) -> list[Any]:
     return chain
 
 
+def _has_a_generator(sampler: Any) -> bool:
+    """For PyTorch's RandomSampler. Other loaders, or the step, may draw from that one too."""
+    is_random = getattr(type(sampler), "__iter__", None) is data.RandomSampler.__iter__
+    return is_random and sampler.generator is not None
+
+
+def draws_at_its_end(loader: Any) -> bool:
+    """Whether its sampler shuffles once more as it runs out, where others can tell."""
+    return _has_a_generator(chain_of(loader)[-1])
+
+
 def draws_at_its_start(loader: Any) -> bool:
     """Whether its order is settled, as far as others can tell, once its workers have begun."""
     sampler = chain_of(loader)[-1]
+    if _has_a_generator(sampler) and (
+        sampler.replacement or sampler.num_samples > len(sampler.data_source)
+    ):
+        return False
     is_stock = getattr(type(sampler), "__iter__", None) in _DRAWING_AT_THE_START
     return is_stock or any(adapter.draws_at_its_start(sampler) for adapter in ADAPTERS)

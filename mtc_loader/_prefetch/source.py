@@ -63,9 +63,8 @@ class Source:
         #: An iterator that somebody else has begun, for the next pass to go on with.
         self.adopted: Iterator[Any] | None = None
         #: A framework promises the same numbers, and the user has not asked to read ahead.
-        self.waits_for_demand = (
-            movement is not None and settings["background"] is None and not self._is_read_unseen()
-        )
+        self._keeps_numbers = movement is not None and not settings["background"]
+        self.waits_for_demand = self._keeps_numbers and not self._is_read_unseen()
         if self.waits_for_demand:
             self.plain_routes[_SEEN] = None
         self._packs: bool = settings["pack_in_workers"]
@@ -182,9 +181,18 @@ class Source:
         """How far to read ahead. A sampler that is read past its end draws once more."""
         sized = self.is_loader and not isinstance(self.iterable.dataset, IterableDataset)
         try:
-            return len(self.iterable) if sized else math.inf
+            return min(len(self.iterable) if sized else math.inf, self.unseen_length())
         except (NotImplementedError, TypeError):
             return math.inf
+
+    def unseen_length(self) -> float:
+        """Inside a framework, the pull that runs a sampler out must come at its plain time."""
+        loader = self.loader
+        if not (self._keeps_numbers and self.has_workers and samplers.draws_at_its_end(loader)):
+            return math.inf
+        # Its workers are given indices ahead, and a sampler that shards takes one batch more.
+        lead = loader.prefetch_factor * loader.num_workers + 2
+        return max(len(samplers.chain_of(loader)[0]) - lead, 0)
 
     def start(self) -> Iterator[Any]:
         self._look_inside()  # A pipeline can be given more stages at any time.
