@@ -249,6 +249,10 @@ def is_workerless_iterator(iterator: object) -> bool:
     )
 
 
+def is_loaders_iterator(iterator: object) -> bool:
+    return is_worker_iterator(iterator) or is_workerless_iterator(iterator)
+
+
 def workers_are_processes(iterator: object) -> bool:
     workers = _find(iterator, "_workers") if is_worker_iterator(iterator) else None
     return bool(workers) and all(isinstance(worker, BaseProcess) for worker in workers or ())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import Unpack
 
 from . import _compat
-from ._integrations.lightning_run import Run
+from ._integrations.lightning_run import Place, Run
 from ._options import PrefetchOptions, changes_batches, check, takes
 
 __all__ = ["PrefetchCallback"]
@@ -49,7 +49,7 @@ class PrefetchCallback(Callback):
         given = {"convert_numpy": False, **options}
         self._settings = check(PrefetchOptions, given, "PrefetchCallback")
         self._run: Run | None = None
-        self._states: dict[int, Any] = {}
+        self._states: dict[int, Place] = {}
         self._warned = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -95,8 +95,8 @@ class PrefetchCallback(Callback):
             x for x in loaders if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")
         ]
         for index, loader in enumerate(stateful):
-            if id(loader) in self._states:
-                saved["combined_loader"][index] = self._states[id(loader)]
+            if (place := self._states.get(id(loader))) and place.holds_for(loader):
+                saved["combined_loader"][index] = place.state
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_run()

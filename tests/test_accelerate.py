@@ -3,6 +3,7 @@
 import collections.abc
 import inspect
 import itertools
+import time
 import types
 
 import pytest
@@ -182,3 +183,23 @@ def test_started_workers_without_a_private_name(take_away, name):
     take_away(name)
     prefetcher = Prefetcher(loader, "cpu")
     assert (list(map(int, prefetcher)), prefetcher.stats().worker_batches) == (list(range(5)), 0)
+
+
+@pytest.mark.parametrize("saved", ["loader", "prefetcher", "prefetcher that reads ahead"])
+def test_fabric_saves_and_loads_the_place_of_a_stateful_loader(device, tmp_path, saved):
+    cls = library("torchdata.stateful_dataloader").StatefulDataLoader
+    fabric = library("lightning").Fabric(accelerator=device.type, devices=1)
+
+    def make():
+        loader = fabric.setup_dataloaders(cls(range(8), num_workers=1))
+        prefetcher = Prefetcher(loader, background=("ahead" in saved) or None)
+        return prefetcher, {"data": loader if saved == "loader" else prefetcher}
+
+    prefetcher, state = make()
+    batches = iter(prefetcher)
+    assert [int(next(batches)) for _ in range(2)] == [0, 1]
+    time.sleep(0.2)
+    fabric.save(tmp_path / "saved", state)
+    prefetcher, state = make()
+    fabric.load(tmp_path / "saved", state)
+    assert list(map(int, prefetcher)) == list(range(2, 8))

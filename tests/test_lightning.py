@@ -234,7 +234,7 @@ def test_a_checkpoint_resumes_exactly_with_and_without_us(device, tmp_path, work
         torch.manual_seed(0)
         folder = tmp_path / str(index)
         saver = pl.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
-        callbacks = [saver, PrefetchCallback()][: 1 + saves]
+        callbacks = [saver, PrefetchCallback(background=workers > 0)][: 1 + saves]
         trainer = trainer_for(device, callbacks, max_epochs=1, enable_checkpointing=True)
         trainer.fit(Recorder(), shuffled(cls=cls, num_workers=workers))
         model, path = Recorder(), folder / f"step={steps}.ckpt"
@@ -246,12 +246,14 @@ def test_a_checkpoint_resumes_exactly_with_and_without_us(device, tmp_path, work
     assert_same(load(path, device), torch.load(path, device))
 
 
-def test_a_checkpoint_after_an_error_is_not_ahead(device, tmp_path):
+@pytest.mark.parametrize("background", [None, True])
+def test_a_checkpoint_after_an_error_is_not_ahead(device, tmp_path, background):
     class Model(Recorder):
         def training_step(self, batch):
             return self.note(batch) + 1 / (self.global_step != 3)
 
     def scenario(callbacks):
+        callbacks = [PrefetchCallback(background=background) for _ in callbacks]
         saver = pl.callbacks.OnExceptionCheckpoint(tmp_path / str(len(callbacks)))
         options = {"enable_checkpointing": True, "default_root_dir": tmp_path}
         with pytest.raises(ZeroDivisionError):
@@ -551,5 +553,51 @@ def test_a_reload_does_not_have_persistent_workers_draw_for_a_pass_that_it_drops
         trainer = trainer_for(device, callbacks, reload_dataloaders_every_n_epochs=1)
         trainer.fit(model := Slow(), loader)
         return model.seen
+
+    assert_no_difference(scenario)
+
+
+def test_a_hook_that_saves_the_loaders_state_gets_the_plain_one(device):
+    cls = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+    class Model(Drawing):
+        def on_train_batch_end(self, *_):
+            self.seen.append(
+                self.trainer.train_dataloader.state_dict()["_snapshot"]["_snapshot_step"]
+            )
+
+    def scenario(callbacks):
+        trainer_for(device, callbacks, max_epochs=1).fit(
+            model := Model(), cls(range(6), num_workers=1)
+        )
+        return model.seen
+
+    assert_no_difference(scenario)
+
+
+def test_a_checkpoint_has_what_a_hook_changed_in_the_source(device, tmp_path):
+    class Model(Recorder):
+        def on_train_epoch_end(self):
+            self.trainer.train_dataloader.position += 100
+            self.trainer.save_checkpoint(tmp_path / "saved")
+
+    def scenario(callbacks):
+        trainer_for(device, callbacks, limit_train_batches=2).fit(Model(), Continuing())
+        return torch.load(tmp_path / "saved")["loops"]["fit_loop"]["state_dict"]
+
+    assert_no_difference(scenario)
+
+
+@pytest.mark.parametrize("background", [None, True])
+def test_a_checkpoint_that_is_saved_after_the_run(device, tmp_path, background):
+    cls = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+    def scenario(callbacks):
+        trainer = trainer_for(
+            device, [PrefetchCallback(background=background) for _ in callbacks], max_steps=2
+        )
+        trainer.fit(Recorder(), cls(range(6)))
+        trainer.save_checkpoint(tmp_path / "saved")
+        return torch.load(tmp_path / "saved")["loops"]["fit_loop"]["state_dict"]
 
     assert_no_difference(scenario)

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -44,6 +45,21 @@ def _is_known(trainer: Any) -> bool:
     takes_ours = mover and list(inspect.signature(mover).parameters)[1:] == _MOVER_PARAMETERS
     converts = hasattr(trainer.precision_plugin, "convert_input")
     return bool(takes_ours and converts and _compat.can_follow(trainer))
+
+
+class Place:
+    """A loader's state as of the last batch that a run took."""
+
+    def __init__(self, loader: object, state: Any) -> None:
+        self.state = state
+        iterator = _compat.kept_iterator(loader)
+        self._iterator = weakref.ref(iterator) if _compat.is_loaders_iterator(iterator) else None
+
+    def holds_for(self, loader: object) -> bool:
+        """Lightning drops a loader's iterator as it tears down. The next one is not ahead."""
+        iterator = _compat.kept_iterator(loader)
+        is_same = self._iterator is not None and self._iterator() is iterator
+        return is_same or not _compat.is_loaders_iterator(iterator)
 
 
 class Run:
@@ -116,8 +132,8 @@ class Run:
                 pipeline_of(loader).source.adopted = iterators[index]
                 iterators[index] = iter(loader)
 
-    def end(self) -> dict[int, Any]:
-        """Returns, by its id, the state of each training loader that has run ahead of it."""
+    def end(self) -> dict[int, Place]:
+        """Returns, by its id, the place of each training loader that has run ahead of it."""
         combined = _compat.combined_loader(self._trainer.fit_loop)
         ours = [] if combined is None else filter(self._is_ours, combined.flattened)
         pipelines = list(map(pipeline_of, ours))
@@ -128,7 +144,7 @@ class Run:
                 setattr(owner, name, before)
         self._release([])
         return {
-            id(pipeline.source.iterable): snapshot.restore()
+            id(pipeline.source.iterable): Place(pipeline.source.iterable, snapshot.restore())
             for pipeline in pipelines
             if (snapshot := pipeline.snapshot) and snapshot.error is None
         }

@@ -35,6 +35,3 @@ class LitdataAdapter(Adapter):
         # Its dataset would overwrite the epoch of a loaded state with the one that it had before.
         cls = loaded("litdata", "StreamingDataLoader")
         return cls is not None and isinstance(source, cls) and getattr(source, "restore", True)
-
-    def iterates_unseen(self, loader: object) -> bool:
-        return type(loader) is loaded("litdata", "StreamingDataLoader")

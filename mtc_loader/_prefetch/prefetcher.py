@@ -32,8 +32,8 @@ class Prefetcher(Generic[T_co]):
     """Yields the batches of `source` on `device`, keeping `depth` of them in flight.
 
     It can be iterated many times. Attribute reads and writes reach the source. It has
-    `state_dict()` and `load_state_dict()` exactly when the source has, and they describe the last
-    batch that was delivered.
+    `state_dict()` and `load_state_dict()` exactly when the source has, or the loader that a
+    framework has wrapped in it, and they describe the last batch that was delivered.
     """
 
     # Our own names are mangled, so that they hide none of the source's.
@@ -167,8 +167,9 @@ def _set_up(
     own["_Prefetcher__source"] = source
     own["_Prefetcher__last_steps"] = None
     if wrapping := wrapping_of(source):
-        # The wrapping loader asks for the state after every batch, and keeps it.
-        tracking = settings | {"track_state": True}
+        # A wrapping loader that has a state asks for it after every batch, and keeps it.
+        keeps_state = hasattr(source, "state_dict")
+        tracking = settings | {"track_state": keeps_state or settings["track_state"]}
         if settings["transform"] is not None or settings["out"] is not None:
             steps = own["_Prefetcher__last_steps"] = LastSteps(wrapping, device, settings)
             tracking |= steps.inner
@@ -176,6 +177,11 @@ def _set_up(
             getattr(source, wrapping.inner), device, tracking, wrapping.movement
         )
         own.update(_Prefetcher__inner=inner, _Prefetcher__pipeline=pipeline_of(inner))
+        pipeline_of(inner).source.set_pace(hides_state=keeps_state)
+        # A framework's checkpoints look inside its loader for these, but not inside a prefetcher.
+        for name in () if keeps_state else ("state_dict", "load_state_dict"):
+            if name in vars(inner) and not hasattr(type(prefetcher), name):
+                own[name] = vars(inner)[name]
         return
     pipeline = Pipeline(source, device, settings, movement)
     own.update(_Prefetcher__inner=None, _Prefetcher__pipeline=pipeline)

@@ -38,6 +38,11 @@ _SEEN = (
     "background=True if that does not matter."
 )
 
+_ASKED = (
+    "The source is read on demand, because a checkpoint that asked it for its state would be "
+    "ahead. Pass background=True if your own code never asks it, but only the prefetcher."
+)
+
 
 class Source:
     def __init__(
@@ -50,7 +55,6 @@ class Source:
         self.is_loader = isinstance(iterable, DataLoader)
         self._look_inside()
         self.is_stateful = callable(getattr(iterable, "state_dict", None))
-        self.is_tracked: bool = self.is_stateful and settings["track_state"]
         #: What was read ahead at a `break` begins the next loop.
         self.continues: bool = settings["continues"]
         if self.continues is None:
@@ -64,9 +68,7 @@ class Source:
         self.adopted: Iterator[Any] | None = None
         #: A framework promises the same numbers, and the user has not asked to read ahead.
         self._keeps_numbers = movement is not None and not settings["background"]
-        self.waits_for_demand = self._keeps_numbers and not self._is_read_unseen()
-        if self.waits_for_demand:
-            self.plain_routes[_SEEN] = None
+        self.set_pace(hides_state=False)
         self._packs: bool = settings["pack_in_workers"]
 
     def __del__(self) -> None:
@@ -76,6 +78,17 @@ class Source:
             and self.may_own_workers(self.iterable)
         ):
             dispose([vars(self).pop(name) for name in ("iterable", "loader", "_behind", "_inside")])
+
+    def set_pace(self, hides_state: bool) -> None:
+        """With `hides_state`, a wrapping loader answers for the source's state."""
+        reasons = {_SEEN: self._keeps_numbers and not self._is_read_unseen()}
+        reasons[_ASKED] = self._keeps_numbers and self.is_stateful and not hides_state
+        self.plain_routes = {reason: None for reason, holds in reasons.items() if holds}
+        self.waits_for_demand = any(reasons.values())
+        #: One that is never ahead is asked itself, and so shows what a hook has changed in it.
+        self.is_tracked: bool = (
+            self.is_stateful and self.settings["track_state"] and not self.waits_for_demand
+        )
 
     def _look_inside(self) -> None:
         source = self.iterable
