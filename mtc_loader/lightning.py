@@ -48,20 +48,22 @@ class PrefetchCallback(Callback):
         """
         given = {"convert_numpy": False, **options}
         self._settings = check(PrefetchOptions, given, "PrefetchCallback")
-        self._run: Run | None = None
+        # By the trainer's id. A hook of one may run another, with the same callbacks.
+        self._runs: dict[int, Run] = {}
         self._states: dict[int, Place] = {}
         self._warned = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_run": None, "_states": {}}
+        return vars(self) | {"_runs": {}, "_states": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         options = dict(state["_settings"])
         options.pop("device", None)
-        vars(self).update(state, _settings=check(PrefetchOptions, options))
+        vars(self).update(state, _settings=check(PrefetchOptions, options), _runs={})
+        vars(self).pop("_run", None)  # Earlier versions had it.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._end_run()
+        self._end_run(trainer)
         if stage == "fit":
             self._states = {}
         if obstacle := Run.obstacle(trainer):
@@ -73,17 +75,17 @@ class PrefetchCallback(Callback):
                 warnings.warn(f"PrefetchCallback stands aside, because {obstacle}.", stacklevel=2)
             self._warned = True
         else:
-            self._run = Run(trainer, self._settings)
+            run = self._runs[id(trainer)] = Run(trainer, self._settings)
             if stage == "fit":
-                self._run.adopt_early_loaders()
+                run.adopt_early_loaders()
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if self._run is not None:
-            self._run.log_wait(every=trainer.log_every_n_steps)
+        if run := self._runs.get(id(trainer)):
+            run.log_wait(every=trainer.log_every_n_steps)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._run is not None:
-            self._run.log_wait(every=1, is_over=True)
+        if run := self._runs.get(id(trainer)):
+            run.log_wait(every=1, is_over=True)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """After a run, or after its error, Lightning asks the bare loaders, which are ahead."""
@@ -99,12 +101,11 @@ class PrefetchCallback(Callback):
                 saved["combined_loader"][index] = place.state
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._end_run()
+        self._end_run(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._end_run()
+        self._end_run(trainer)
 
-    def _end_run(self) -> None:
-        run, self._run = self._run, None
-        if run is not None:
+    def _end_run(self, trainer: Any) -> None:
+        if run := self._runs.pop(id(trainer), None):
             self._states = run.end() or self._states

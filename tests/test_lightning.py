@@ -601,3 +601,16 @@ def test_a_checkpoint_that_is_saved_after_the_run(device, tmp_path, background):
         return torch.load(tmp_path / "saved")["loops"]["fit_loop"]["state_dict"]
 
     assert_no_difference(scenario)
+
+
+def test_another_trainer_can_use_the_callback_in_the_middle_of_an_epoch(device):
+    def scenario(callbacks):
+        class Model(Recorder):
+            def on_train_batch_end(self, _output, _batch, index):
+                if index == 1:
+                    trainer_for(device, callbacks).test(Recorder(), shuffled(4), verbose=False)
+
+        trainer_for(device, callbacks).fit(model := Model(), shuffled())
+        return model.seen
+
+    assert_no_difference(scenario)
