@@ -1,6 +1,7 @@
 """Prefetching for Hugging Face's Trainer."""
 
 import warnings
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -16,7 +17,9 @@ from ._prefetch import Prefetcher, inner_prefetcher, wrapping_of
 
 __all__ = ["enable_prefetch"]
 
-_LOADER_METHODS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
+_LOADER_METHODS = [f"get_{kind}_dataloader" for kind in ("train", "eval", "test", "resumed")]
+# What each of our prefetchers was put around.
+_LOADERS: "weakref.WeakKeyDictionary[Prefetcher[Any], Any]" = weakref.WeakKeyDictionary()
 
 TrainerT = TypeVar("TrainerT", bound=Trainer)
 
@@ -40,7 +43,7 @@ def enable_prefetch(trainer: TrainerT, **options: Unpack[PrefetchOptions]) -> Tr
         )
     if (wrapper := vars(trainer).get("mtc_loader_wrapper")) is None:
         wrapper = vars(trainer)["mtc_loader_wrapper"] = _Wrapper(trainer)
-        for name in _LOADER_METHODS:
+        for name in filter(partial(hasattr, trainer), _LOADER_METHODS):
             own = vars(trainer).get(name) or partial(getattr(type(trainer), name), trainer)
             setattr(trainer, name, partial(wrapper, own))
     wrapper.settings = settings
@@ -61,14 +64,16 @@ class _Wrapper:
             return method(*args, **kwargs)
         try:
             self._is_inside = True
-            loader = method(*args, **kwargs)
+            named = {name: _unwrapped(value) for name, value in kwargs.items()}
+            loader = method(*map(_unwrapped, args), **named)
         finally:
             self._is_inside = False
         obstacle = self._obstacle(loader)
         if obstacle is None:
-            return inner_prefetcher(
-                loader, resolve_device(self._device(loader)), self.settings, MOVEMENT
-            )
+            device = resolve_device(self._device(loader))
+            prefetcher = inner_prefetcher(loader, device, self.settings, MOVEMENT)
+            _LOADERS[prefetcher] = loader
+            return prefetcher
         if changes_batches(self.settings):
             raise RuntimeError(
                 f"enable_prefetch cannot apply dtype or transform, because {obstacle}."
@@ -94,6 +99,11 @@ class _Wrapper:
                     "accelerator.prepare() has not given a device"
                 )
         return None
+
+
+def _unwrapped(argument: Any) -> Any:
+    """`get_resumed_dataloader` is given the training loader, and makes another from it."""
+    return _LOADERS.get(argument, argument) if type(argument) is Prefetcher else argument
 
 
 def _placing(loader: Any) -> Any:

@@ -154,3 +154,19 @@ def test_bad_arguments_are_refused_at_the_call(tmp_path):
         enable_prefetch(object())
     with pytest.raises(ValueError, match="several batches at once"):
         enable_prefetch(new_trainer(torch.device("cpu"), tmp_path), out={})
+
+
+@pytest.mark.skipif(not hasattr(transformers.Trainer, "get_resumed_dataloader"), reason="too old")
+def test_a_subclass_that_makes_its_own_loader_to_resume_with(device, tmp_path):
+    class Resuming(Recording):
+        def get_resumed_dataloader(self, dataloader, num_batches):
+            rest = dataloader.dataset[2 * num_batches :]
+            return self.accelerator.prepare(DataLoader(rest, 2, collate_fn=collate))
+
+    def blank(batch):
+        return {**batch, "input_ids": batch["input_ids"] * 0}
+
+    new_trainer(device, tmp_path, save_strategy="steps", save_steps=1, max_steps=1).train()
+    trainer = enable_prefetch(new_trainer(device, tmp_path, Resuming), transform=blank)
+    trainer.train(resume_from_checkpoint=True)
+    assert [sum(map(sum, ids)) for ids, *_ in trainer.seen] == [0] * 8
