@@ -5,6 +5,7 @@ import inspect
 import itertools
 import time
 import types
+import warnings
 
 import pytest
 import torch
@@ -203,3 +204,14 @@ def test_fabric_saves_and_loads_the_place_of_a_stateful_loader(device, tmp_path,
     prefetcher, state = make()
     fabric.load(tmp_path / "saved", state)
     assert list(map(int, prefetcher)) == list(range(2, 8))
+
+
+def test_an_epoch_that_ends_early_is_no_loss_with_their_samplers(device):
+    accelerator = accelerator_for(device, use_seedable_sampler=True)
+    loader = accelerator.prepare(DataLoader(range(20), shuffle=True, num_workers=1))
+    warnings.filterwarnings("error", "A Prefetcher")
+    for prefetcher in (Prefetcher(loader), Prefetcher(skip_first_batches(loader, 1))):
+        for _ in range(2):
+            for _ in prefetcher:
+                time.sleep(0.1)
+                break

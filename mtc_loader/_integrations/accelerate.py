@@ -9,7 +9,7 @@ from typing import Any
 
 from .._compat import loaded
 from .._containers import Movement
-from .._prefetch import Adapter, Wrapping, rebuilt
+from .._prefetch import Adapter, Wrapping, rebuilt, starts_afresh
 from .sharding import lacks_sharding
 
 MOVEMENT = Movement(opens_sequences=False)
@@ -31,6 +31,10 @@ class AccelerateAdapter(Adapter):
         if target is None and (state := _state()) is not None:
             target = state.device
         return Wrapping("base_dataloader", "device", target, MOVEMENT, regroups)
+
+    def starts_afresh(self, source: object) -> bool:
+        inner = self.sampler_inside(source)
+        return self.draws_at_its_start(source) if inner is None else starts_afresh(inner)
 
     def sampler_inside(self, sampler: Any) -> Any:
         wrappers = (loaded(_LOADERS, name) for name in ("BatchSamplerShard", "SkipBatchSampler"))
