@@ -9,7 +9,7 @@ from typing_extensions import TypeVar, Unpack
 
 from ._devices import DeviceLike, resolve_device
 from ._options import PrefetchOptions, check, takes
-from ._prefetch import Prefetcher, PrefetchStats
+from ._prefetch import Prefetcher, PrefetchStats, pipeline_of
 
 __all__ = ["PrefetchNode"]
 
@@ -57,7 +57,8 @@ class PrefetchNode(BaseNode[T_co]):  # type: ignore[misc]
         self._items = iter(())
         state = {LoaderIterator.ROOT_KEY: initial_state, LoaderIterator.NUM_YIELDED_KEY: 0}
         self._prefetcher.load_state_dict(state)
-        self._items = iter(self._prefetcher)
+        # iter() may put off the reset, where it could be a Lightning Trainer's trial.
+        self._items = pipeline_of(self._prefetcher).begin()
 
     def next(self) -> T_co:
         return next(self._items)

@@ -8,6 +8,8 @@ import torch
 from support import assert_same, by_to, library, numbered, numbers, readers
 from torch.utils.data import DataLoader, DistributedSampler
 
+from mtc_loader._integrations.lightning import LightningAdapter
+
 nodes = library("torchdata.nodes")
 PrefetchNode = library("mtc_loader.torchdata").PrefetchNode
 
@@ -79,3 +81,10 @@ def test_bad_arguments_are_refused_at_the_call():
         PrefetchNode([1])
     with pytest.raises(ValueError, match="continues"):
         PrefetchNode(threaded(), continues=True)
+
+
+def test_it_resumes_where_a_trainer_might_be_trying_its_loaders(monkeypatch):
+    monkeypatch.setattr(LightningAdapter, "before_iter", lambda *_: True)
+    node = PrefetchNode(nodes.IterableWrapper(numbered(4)), "cpu")
+    node.reset(node.state_dict() | {"_num_yielded": 2})
+    assert numbers(node) == [2, 3]
