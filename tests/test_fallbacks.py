@@ -184,7 +184,9 @@ def seen_in_fit(wrap=lambda loader: loader, callbacks=()):
     trainer = pytest.importorskip("lightning").Trainer(
         accelerator="cpu", max_epochs=2, limit_train_batches=4, callbacks=list(callbacks), **QUIET
     )
-    validation = sys.modules["lightning.pytorch.utilities"].CombinedLoader([shuffled(4)])
+    validation = sys.modules["lightning.pytorch.utilities"].CombinedLoader(
+        [shuffled(4, num_workers=1)]
+    )
     trainer.fit(model, wrap(shuffled(num_workers=1)), validation)
     return model.seen
 
