@@ -54,10 +54,6 @@ class Adapter:
         """Whether the sampler is known to use nothing of others after its first index."""
         return False
 
-    def iterates_unseen(self, loader: object) -> bool:
-        """For a subclass of DataLoader: whether its own `__iter__` is known to keep to itself."""
-        return self.is_like_torchs(loader)
-
     def moves_only_next_pass(self, source: object, method: str) -> bool:
         """Whether this method of the source leaves the iterators that exist where they are."""
         return False

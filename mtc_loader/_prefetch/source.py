@@ -106,7 +106,7 @@ class Source:
             return type(self.iterable) in (list, tuple)
         loader = self.loader
         is_stock = self._behind is not None or type(loader).__iter__ is DataLoader.__iter__
-        if not is_stock and not any(adapter.iterates_unseen(loader) for adapter in ADAPTERS):
+        if not is_stock and not any(adapter.is_like_torchs(loader) for adapter in ADAPTERS):
             return False
         return isinstance(loader.dataset, IterableDataset) or samplers.draws_at_its_start(loader)
 
