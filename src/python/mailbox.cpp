@@ -19,6 +19,8 @@ namespace {
 using Seconds = std::chrono::duration<double>;
 
 constexpr auto kLongestSpin = std::chrono::milliseconds(2);
+// An event costs a shorter step too much.
+constexpr auto kShortestMarkedStep = std::chrono::milliseconds(4);
 
 Clock::duration duration_of(double seconds) {
   return std::chrono::duration_cast<Clock::duration>(Seconds(seconds));
@@ -145,8 +147,10 @@ py::object Mailbox::deliver(py::handle owner) {
   Copy& copy = entry->copy.cast<Copy&>();
   // Whatever a signal handler raises during these waits is no fault of the batch. The first is for
   // the GPU, so it counts as part of the step.
-  const Clock::duration held_back = pacer_.hold_back(current_stream_of(copy.target()));
+  const DeviceStream consumer = current_stream_of(copy.target());
+  const Clock::duration held_back = pacer_.hold_back(consumer);
   asked_at_ += held_back;
+  pacer_.mark_step_end(consumer, streaming_ && last_step_ >= kShortestMarkedStep);
   copy.await_handover();
   py::object batch;
   try {
@@ -195,7 +199,7 @@ void Mailbox::begin_rest() {
   // The GPU may be idle until the step's first launch, which the reader would hold up.
   const auto least = duration_of(std::min(step * head_start_share_, longest_head_start_));
   if (least >= kShortest) {
-    rest_.begin(least, (duration_of(step) * 3 / 4) - last_pull_);
+    rest_.begin(least, (duration_of(step) * 3 / 4) - last_pull_, pacer_.step_end());
   } else {
     rest_.end();
   }

@@ -9,9 +9,19 @@
 namespace mtc {
 
 Pacer::~Pacer() {
-  if (mark_ && generation_ != process_generation()) {
-    [[maybe_unused]] static EventPtr* leaked = nullptr;
-    leaked = new (std::nothrow) EventPtr(std::move(mark_));
+  if ((mark_ || step_end_) && generation_ != process_generation()) {
+    using Marks = std::pair<EventPtr, EventPtr>;
+    [[maybe_unused]] static Marks* leaked = nullptr;
+    leaked = new (std::nothrow) Marks(std::move(mark_), std::move(step_end_));
+  }
+}
+
+void Pacer::mark_step_end(const DeviceStream& consumer, bool wanted) {
+  Device& device = *consumer.device;
+  step_end_.reset();
+  if (wanted && !device.is_host() && !device.is_capturing(consumer.stream)) {
+    generation_ = process_generation();
+    step_end_ = device.record(consumer.stream);
   }
 }
 

@@ -12,7 +12,7 @@ namespace mtc {
 class Pacer {
  public:
   Pacer() = default;
-  // Leaks the mark in a forked child, which must not call CUDA.
+  // Leaks the marks in a forked child, which must not call CUDA.
   ~Pacer();
   Pacer(const Pacer&) = delete;
   Pacer& operator=(const Pacer&) = delete;
@@ -22,10 +22,15 @@ class Pacer {
   Clock::duration hold_back(const DeviceStream& consumer);
   void count_delivery(int64_t bytes) { bytes_since_mark_ += bytes; }
 
+  // Before a delivery: marks the end of the last step on the GPU. See Note [When to pull].
+  void mark_step_end(const DeviceStream& consumer, bool wanted);
+  const EventPtr& step_end() const { return step_end_; }
+
  private:
   int generation_ = 0;
   int64_t bytes_since_mark_ = 0;
   EventPtr mark_;
+  EventPtr step_end_;
 };
 
 }  // namespace mtc

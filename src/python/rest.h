@@ -2,8 +2,11 @@
 
 #include <atomic>
 #include <ctime>
+#include <memory>
+#include <mutex>
 
 #include "device/backoff.h"
+#include "device/device.h"
 #include "python/bell.h"
 
 namespace mtc {
@@ -12,14 +15,16 @@ namespace mtc {
 // While two threads want the GIL, each operator that lets go of it hands it over, and the step
 // stands still for two wake-ups. So a pull costs a step that is bound by its launches several times
 // its own length. It costs nothing while the consumer sleeps, as it does all through backward().
-// A reader with time to spare therefore waits for that.
+// A reader with time to spare therefore waits for that. A pull also costs nothing while the GPU
+// is still at the step before. The consumer may then spin in a synchronisation, which is no sleep.
 
 // The reader's wait before a pull. Any thread may call any method, with or without the GIL.
 class Rest {
  public:
   // On the consumer's thread. The rest lasts for `least`, and then until that thread sleeps, but no
-  // longer than `most`.
-  void begin(Clock::duration least, Clock::duration most);
+  // longer than `most`. It ends after `least` if the GPU has not reached `step_end`, which may be
+  // null.
+  void begin(Clock::duration least, Clock::duration most, const EventPtr& step_end);
   void end() { latest_ = Deadline(); }
 
   bool is_over() const { return Clock::now() >= latest_.load(); }
@@ -28,11 +33,14 @@ class Rest {
 
  private:
   bool consumer_sleeps() const;
+  bool gpu_is_behind();
 
   std::atomic<Deadline> earliest_ = Deadline();
   std::atomic<Deadline> latest_ = Deadline();
   std::atomic<Clock::duration> between_looks_ = Clock::duration();
   std::atomic<clockid_t> consumers_clock_ = CLOCK_THREAD_CPUTIME_ID;
+  std::mutex mutex_;
+  std::weak_ptr<Event> step_end_;
 };
 
 }  // namespace mtc
