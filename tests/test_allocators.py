@@ -1,5 +1,6 @@
 """Batches are right, and memory is bounded, whichever allocator the program has chosen."""
 
+import shutil
 import subprocess
 import textwrap
 
@@ -26,6 +27,8 @@ torch.ones(3, device=device).clone().sum().item()
 
 @pytest.fixture(scope="module")
 def pluggable(tmp_path_factory):
+    if shutil.which("c++") is None:
+        pytest.skip("needs a C++ compiler, to build an allocator")
     library = tmp_path_factory.mktemp("allocator") / "allocator.so"
     source = ROOT / "tests" / "stream_ordered_allocator.cpp"
     subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", source, "-o", library], check=True)

@@ -5,7 +5,7 @@ import platform
 import torch
 
 from .. import __version__
-from .._extension import _C, REBUILD
+from .._extension import _C, REBUILD, VARIANT
 
 
 def describe() -> dict[str, str]:
@@ -18,6 +18,7 @@ def describe() -> dict[str, str]:
         "mtc_loader": __version__,
         "Python": platform.python_version(),
         "torch": str(torch.__version__),
+        "binary": f"{VARIANT}, from a wheel" if VARIANT else "built from source",
         "CUDA back end": backend,
         "oneTBB": _C.tbb_version,
         "threads": str(_C.threads()),
