@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(mtc_loader LANGUAGES CXX)
 
-# setup.py passes these. It is the one place that looks for torch, the CUDA Toolkit and oneTBB.
+# setup.py finds these on the user's machine, and the scripts in tools/ fetch their own.
 set(MTC_TORCH_INCLUDE_DIRS "" CACHE STRING "Headers of the torch to compile against")
 set(MTC_TORCH_LIBRARY_DIRS "" CACHE STRING "Libraries of that torch")
 set(MTC_TORCH_CXX11_ABI 1 CACHE STRING "That torch's _GLIBCXX_USE_CXX11_ABI")

@@ -1,9 +1,13 @@
-"""Drives CMake, compiling against the torch that the user already has."""
+"""Drives CMake, compiling against the torch that the user already has.
+
+For tools/build_wheel.py it packs the binaries in MTC_LOADER_BINARIES instead.
+"""
 
 import importlib.metadata
 import itertools
 import json
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -17,6 +21,7 @@ from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
 OLDEST_TORCH = (2, 9)
+BINARIES = os.environ.get("MTC_LOADER_BINARIES")
 
 DESCRIBE_TORCH = """
 import json, sys, torch
@@ -44,7 +49,10 @@ def describe_torch(python: str | Path, hidden: tuple[str, ...] = ()) -> dict[str
 def installers_python() -> Path | None:
     """The interpreter that the front end installs for, where it builds in a venv of its own.
 
-    No standard tells a build that, so this follows uv's order of search in the parent process.
+    No standard tells a build that, and uv passes on no variable that does. Its documented ways,
+    `--no-build-isolation` and `extra-build-dependencies`, are the user's to set, and without them a
+    plain `uv pip install .` would replace the user's torch. So this follows uv's order of search in
+    the parent process. Nothing else in the build reads /proc.
     """
     parent = Path("/proc", str(os.getppid()))
     try:
@@ -140,6 +148,18 @@ def require_compiler() -> None:
         )
 
 
+def copy_tbb_notices(package: Path) -> None:
+    for name in ("LICENSE.txt", "third-party-programs.txt"):
+        shutil.copyfile(installed_file("tbb", name), package / f"oneTBB-{name}")
+
+
+class PackBinaries(build_ext):
+    def run(self) -> None:
+        package = Path(self.get_ext_fullpath("mtc_loader._C")).parent
+        shutil.copytree(BINARIES, package, dirs_exist_ok=True)
+        copy_tbb_notices(package)
+
+
 class CMakeBuild(build_ext):
     def run(self) -> None:
         require_compiler()
@@ -147,7 +167,10 @@ class CMakeBuild(build_ext):
             sys.exit("mtc_loader compiles against torch. Run `pip install torch` first.")
         package = Path(self.get_ext_fullpath("mtc_loader._C")).resolve().parent
         folder = Path(os.environ.get("MTC_LOADER_BUILD_DIR", self.build_temp)).resolve()
-        ships_tbb = os.environ.get("MTC_LOADER_SYSTEM_TBB") != "1"
+        # Intel builds oneTBB for x86-64 alone.
+        ships_tbb = (
+            os.environ.get("MTC_LOADER_SYSTEM_TBB") != "1" and platform.machine() == "x86_64"
+        )
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
             "Python_EXECUTABLE": sys.executable,
@@ -166,19 +189,18 @@ class CMakeBuild(build_ext):
         package.mkdir(parents=True, exist_ok=True)
         (package / "_build.json").write_text(json.dumps({"torch": TORCH["version"]}))
         if ships_tbb:
-            shutil.copyfile(installed_file("tbb", "LICENSE.txt"), package / "oneTBB-LICENSE.txt")
-            notices = installed_file("tbb", "third-party-programs.txt")
-            shutil.copyfile(notices, package / "oneTBB-third-party-programs.txt")
+            copy_tbb_notices(package)
 
 
-TORCH = find_torch()
+TORCH = None if BINARIES else find_torch()
 
-# The extension works with one version of torch alone. Where there is none yet, the front end
-# fetches one for the build and runs this file again.
+# A source build works with one version of torch alone. Where there is none yet, the front end
+# fetches one for the build and runs this file again. The wheel of many binaries names no version,
+# since an installer would replace a torch that is outside any range.
 setup(
     ext_modules=[Extension("mtc_loader._C", sources=[])],
-    cmdclass={"build_ext": CMakeBuild},
-    setup_requires=[] if TORCH else ["torch"],
+    cmdclass={"build_ext": PackBinaries if BINARIES else CMakeBuild},
+    setup_requires=[] if TORCH or BINARIES else ["torch"],
     install_requires=[
         f"torch=={TORCH['version'].split('+')[0]}" if TORCH else "torch",
         "numpy",

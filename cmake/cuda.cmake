@@ -10,6 +10,7 @@ find_library(cudart NAMES cudart libcudart.so.13 libcudart.so.12
   PATHS ${MTC_CUDA_ROOT} ${cuda_targets} PATH_SUFFIXES lib64 lib lib/${CMAKE_LIBRARY_ARCHITECTURE}
   NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
+# all-major gives machine code for each major architecture, and the newest one's PTX for later GPUs.
 foreach(name copy_ranges place)
   set(kernel ${PROJECT_SOURCE_DIR}/src/device/cuda/${name}.cu)
   add_custom_command(
@@ -23,9 +24,11 @@ foreach(name copy_ranges place)
   target_sources(_C PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
 endforeach()
 
-target_sources(_C PRIVATE src/device/cuda/cuda_device.cpp src/device/cuda/pool_watch.cpp
-    src/device/cuda/staging_memory.cpp)
-target_include_directories(_C SYSTEM PRIVATE ${cuda_include})
+# No other file sees the toolkit, so that ccache shares their objects between back ends.
+set(cuda_sources src/device/cuda/cuda_device.cpp src/device/cuda/pool_watch.cpp
+  src/device/cuda/staging_memory.cpp)
+target_sources(_C PRIVATE ${cuda_sources})
+set_source_files_properties(${cuda_sources} PROPERTIES COMPILE_OPTIONS "-isystem;${cuda_include}")
 target_link_libraries(_C PRIVATE ${c10_cuda_LIBRARY} ${torch_cuda_LIBRARY} ${cudart})
 
 if(EXISTS ${cuda_include}/nvtx3/nvToolsExt.h)
