@@ -23,7 +23,7 @@ build: $(VENV)/demo.installed
 test: $(VENV)/test.installed
 	$(call compile,extension,-DMTC_TESTS=ON)
 	ctest --test-dir $(BUILD)/extension --output-on-failure
-	$(PY) -m pytest
+	$(PY) -m pytest --numprocesses 2 --dist worksteal
 
 # Follows `make test`, whose compile commands clang-tidy reads.
 lint: $(VENV)/lint.installed
