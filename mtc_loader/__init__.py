@@ -1,4 +1,8 @@
-"""Moves nested PyTorch batches to the GPU, packed, pinned and ahead of time."""
+"""Moves nested PyTorch batches to the GPU, packed, pinned and ahead of time.
+
+Wrap a loader in a `Prefetcher`, copy one batch with `start_copy`, or fill a model with `load_into`.
+The modules `lightning`, `transformers` and `torchdata` hold the integrations with those libraries.
+"""
 
 from . import _hooks, _integrations, _legacy
 from ._checkpoint import load, load_into

@@ -18,7 +18,14 @@ T_co = TypeVar("T_co", covariant=True, default=Any)
 
 
 class AsyncCopyHandle(Generic[T_co]):
-    """A copy under way, from `start_copy`. Dropping it unread is safe."""
+    """A copy under way, from `start_copy`. Dropping it unread is safe.
+
+    Example:
+        handle = start_copy({"ids": torch.arange(4)}, "cuda")
+        if not handle.ready():
+            print("There is time for other work.")
+        ids = handle.get()["ids"]
+    """
 
     __slots__ = ("__weakref__", "_copy", "_lock")
 
@@ -34,6 +41,10 @@ class AsyncCopyHandle(Generic[T_co]):
         """Waits for the copy and returns the structure, ready for use on the current stream.
 
         From then on the inputs may be changed. Every call returns the same object.
+
+        Raises:
+            torch.OutOfMemoryError: The GPU is full. The message names the tensor's place.
+            RuntimeError: The copy has failed, or was started before a fork.
         """
         with self._lock:
             result: T_co = self._copy.get()
@@ -92,6 +103,17 @@ def start_copy(
             queued when this returns.
         out: Tensors on the device, in the structure of `data`. The leaves are written into them,
             as by `copy_` at this point of the current stream, and they are the result's leaves.
+
+    Raises:
+        TypeError: An option has the wrong type, or a container cannot be rebuilt.
+        ValueError: The device or an option is not valid, `data` is past a limit, or `out` does not
+            fit it. The message names the place in `data`.
+        RuntimeError: The device is not available, or a CUDA graph is being captured.
+
+    Example:
+        handle = start_copy(targets, "cuda")
+        output = model(images)  # The copy runs meanwhile.
+        loss = criterion(output, handle.get())
     """
     target = resolve_device(device)
     if "exclude" in options:

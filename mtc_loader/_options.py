@@ -100,7 +100,8 @@ class Options(TypedDict, total=False):
     """The options of one copy."""
 
     use_pinned_staging: Annotated[
-        bool, Option(True, _flag, "Stage through page-locked memory, and pin GPU-to-CPU results.")
+        bool,
+        Option(True, _flag, "Upload through pinned memory of ours, and pin GPU-to-CPU results."),
     ]
     pack_cpu_tensors: Annotated[
         bool, Option(True, _flag, "Pack tensors of up to 256 KiB into shared buffers.")
@@ -227,12 +228,13 @@ def only(kind: type, settings: Settings) -> Settings:
 
 
 def takes(kind: type, **defaults: Any) -> Callable[[FunctionT], FunctionT]:
-    """Spells `**options` out for `help()` and `inspect`. The docstring must end with its Args."""
+    """Spells `**options` out for `help()` and `inspect`. They join the docstring's Args."""
 
     def spell_out(function: FunctionT) -> FunctionT:
         signature = inspect.signature(function)
         *parameters, _ = signature.parameters.values()
-        lines = [inspect.cleandoc(function.__doc__ or "")]
+        head, heading, tail = inspect.cleandoc(function.__doc__ or "").partition("\n\nRaises:")
+        lines = [head]
         for name, (hint, option) in _declared(kind).items():
             default = defaults.get(name, option.default)
             parameters.append(
@@ -240,9 +242,10 @@ def takes(kind: type, **defaults: Any) -> Callable[[FunctionT], FunctionT]:
                     name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint
                 )
             )
-            lines += textwrap.wrap(f"    {name}: {option.doc}", 96, subsequent_indent=" " * 8)
+            text = f"    {name}: {option.doc} The default is {default!r}."
+            lines += textwrap.wrap(text, 96, subsequent_indent=" " * 8)
         function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        function.__doc__ = "\n".join(lines)
+        function.__doc__ = "\n".join(lines) + heading + tail
         return function
 
     return spell_out

@@ -27,6 +27,11 @@ class Pad:
     """Marks tensors in a batch that are to arrive padded and stacked, as one `Padded`.
 
     It copies nothing, and only the tensors' own bytes cross the bus.
+
+    Example:
+        texts = [torch.tensor([5, 6, 7]), torch.tensor([8])]
+        padded = start_copy(Pad(texts), "cuda").get()
+        assert padded.values.tolist() == [[5, 6, 7], [8, 0, 0]]
     """
 
     __slots__ = ("multiple_of", "side", "tensors", "value")
@@ -47,6 +52,11 @@ class Pad:
             multiple_of: The first dimension is rounded up to a multiple of this. A tuple has a
                 number for each dimension.
             side: Where the padding goes in every dimension. "left" is in front.
+
+        Raises:
+            TypeError: `value` is no number, or `multiple_of` no integer.
+            ValueError: `side` or `multiple_of` is not valid. Mixed ranks or dtypes, and a value
+                that does not fit, raise an error when the batch is copied.
         """
         if side not in ("left", "right"):
             raise ValueError(f'side must be "left" or "right", got {side!r}')
@@ -82,11 +92,20 @@ def _plain_number(value: Any) -> Any:
 
 @dataclass(eq=False)
 class Padded:
-    """What a `Pad` arrives as."""
+    """What a `Pad` arrives as. It is a pytree node, and can be copied again.
 
-    #: The items, padded to one shape and stacked.
+    Attributes:
+        values: The items, padded to one shape and stacked.
+        sizes: The shape of each item, as int64 of [items, rank].
+        side: Where the padding is.
+
+    Example:
+        padded = start_copy(Pad([torch.rand(2, 80), torch.rand(1, 80)]), "cuda").get()
+        assert padded.lengths.tolist() == [2, 1]
+        assert padded.mask().tolist() == [[True, True], [True, False]]
+    """
+
     values: torch.Tensor
-    #: The shape of each item, as int64 of [items, rank].
     sizes: torch.Tensor
     side: Side = "right"
 

@@ -38,6 +38,9 @@ class PrefetchCallback(Callback):
 
     It takes the arguments of `Prefetcher`, but leaves NumPy arrays alone by default, as Lightning
     does. The mean wait for a training batch is logged as `prefetch/wait_ms`.
+
+    Example:
+        trainer = lightning.Trainer(callbacks=[PrefetchCallback()])
     """
 
     @takes(PrefetchOptions, convert_numpy=False)
@@ -45,6 +48,12 @@ class PrefetchCallback(Callback):
         """A bad option fails here, and not in the middle of a run.
 
         Args:
+
+        Raises:
+            TypeError: An option is unknown or has the wrong type.
+            ValueError: An option's value is not valid.
+            RuntimeError: As a run begins, where the callback would have to stand aside although
+                it has been given `dtype`, `transform` or `out`.
         """
         given = {"convert_numpy": False, **options}
         self._settings = check(PrefetchOptions, given, "PrefetchCallback")

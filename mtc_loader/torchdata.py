@@ -21,6 +21,10 @@ class PrefetchNode(BaseNode[T_co]):  # type: ignore[misc]
 
     Its state is the source's own, as of the last item that it delivered. So a checkpoint loads
     into the graph with or without this node.
+
+    Example:
+        for batch in nodes.Loader(PrefetchNode(nodes.IterableWrapper(loader), "cuda")):
+            train_step(batch)
     """
 
     @takes(PrefetchOptions)
@@ -35,6 +39,10 @@ class PrefetchNode(BaseNode[T_co]):  # type: ignore[misc]
         Args:
             source_node: Any node.
             device: The target. None is the current CUDA device, or the CPU where there is none.
+
+        Raises:
+            TypeError: `source_node` is no node, or an option is unknown or has the wrong type.
+            ValueError: The device or an option's value is not valid, or `continues` is true.
         """
         super().__init__()
         if not isinstance(source_node, BaseNode):

@@ -33,6 +33,16 @@ def enable_prefetch(trainer: TrainerT, **options: Unpack[PrefetchOptions]) -> Tr
 
     Args:
         trainer: A `Trainer`, or an instance of a subclass, which may make its own loaders.
+
+    Raises:
+        TypeError: `trainer` is no Trainer, or an option is unknown or has the wrong type.
+        ValueError: An option's value is not valid, or `out` is given.
+        RuntimeError: As a loader is made, where it would have to stand aside although it has been
+            given `dtype` or `transform`.
+
+    Example:
+        arguments = transformers.TrainingArguments("runs", dataloader_num_workers=4)
+        trainer = enable_prefetch(transformers.Trainer(model, arguments, train_dataset=dataset))
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, got {type(trainer).__name__}")

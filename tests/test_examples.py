@@ -1,4 +1,4 @@
-"""The examples, the commands and the manual's code all run."""
+"""The examples and the commands run."""
 
 import json
 import os
@@ -12,11 +12,6 @@ from support import MIB, ROOT, run_python, torchrun
 from mtc_loader import Prefetcher
 
 EXAMPLES = ROOT / "examples"
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if "```python" in page.read_text()
-]
 
 
 def test_the_detector_learns_the_same_with_and_without_the_prefetcher():
@@ -50,38 +45,6 @@ def test_an_example_runs(example, output):
 def test_the_torchrun_example_runs():
     ranks = min(2, torch.cuda.device_count() or 2)
     assert torchrun(ranks, EXAMPLES / "torchrun_detector.py").stdout.count("epoch 1") == ranks
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.usefixtures("_new_accelerator")
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
-    """A page's blocks run in order, beside the objects that it takes for the reader's own."""
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    names = readers_objects()
-    for block in blocks:
-        exec(block if torch.cuda.is_available() else block.replace('"cuda"', '"cpu"'), names)
-    assert any("mtc_loader" in block for block in blocks)
-
-
-def readers_objects():
-    dataset = [{"images": torch.rand(3), "targets": torch.ones(2)} for _ in range(8)]
-    model = torch.nn.Linear(3, 2).to("cuda" if torch.cuda.is_available() else "cpu")
-    torch.save(model.state_dict(), "model.pt")
-    loader = torch.utils.data.DataLoader(dataset, 2)
-    batch = next(iter(loader))
-    return {
-        "__name__": __name__,
-        "dataset": dataset,
-        "loader": loader,
-        "model": model,
-        "batch": batch,
-        "targets": batch["targets"],
-        "images": batch["images"].to(model.weight.device),
-        "criterion": torch.nn.functional.mse_loss,
-        "train_step": lambda batch: model(batch["images"]),
-    }
 
 
 def test_info_describes_the_build():

@@ -40,6 +40,10 @@ def load(
         FileNotFoundError: A file is missing.
         ValueError: A file is damaged or of no known format, a key is in two files, or a folder
             holds several checkpoints.
+        pickle.UnpicklingError: `weights_only` has refused a file.
+
+    Example:
+        state = load("model.pt", "cuda", dtype=torch.bfloat16)
     """
     target = resolve_device(device)
     casts("dtype", dtype)
@@ -68,8 +72,12 @@ def load_into(
         weights_only: As for `torch.load`. False lets the file run any code.
 
     Raises:
-        RuntimeError: The keys or the shapes do not fit. As after an error of `load`'s about a
-            file's header or size, the target is unchanged.
+        RuntimeError: The keys or the shapes do not fit. The target is then unchanged, as it is
+            after any error of `load`'s about a file's header or size.
+        TypeError: The target is neither a module nor a mapping of tensors.
+
+    Example:
+        missing, unexpected = load_into(model, "model.pt", strict=False)
     """
     into.require_target(target)
     with shards.opened(f) as files:

@@ -32,6 +32,21 @@ def register_container(
         unflatten: `unflatten(children, context)` returns a new object from the moved children.
         subclasses: Use these for its subclasses too, unless a nearer class is registered. The
             context must then tell `unflatten` which class to make.
+
+    Raises:
+        TypeError: `cls` is no class, or a function is not callable.
+        ValueError: `cls` is a built-in type, or `torch.Tensor` itself.
+
+    Example:
+        class Cloud:
+            def __init__(self, points, frame):
+                self.points, self.frame = points, frame
+
+        register_container(
+            Cloud,
+            flatten=lambda cloud: ([cloud.points], cloud.frame),
+            unflatten=lambda children, frame: Cloud(children[0], frame),
+        )
     """
     if not isinstance(cls, type):
         raise TypeError(f"cls must be a class, got {cls!r}")

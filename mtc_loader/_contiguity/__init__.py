@@ -43,6 +43,17 @@ def enforce_contiguity(
         parameters: The names of the parameters to apply to. None is all of them.
         memory_format: `torch.channels_last` and `torch.channels_last_3d` apply to tensors of their
             rank, and the others are made row-major. `torch.preserve_format` accepts all three.
+
+    Raises:
+        TypeError: `fn` is no function, or `memory_format` no memory format.
+        ValueError: `fn` has no parameter of one of those names.
+
+    Example:
+        @enforce_contiguity
+        def flat(x):
+            return x.view(-1)
+
+        flat(torch.rand(3, 4).t())
     """
     if not isinstance(memory_format, torch.memory_format):
         raise TypeError(f"memory_format must be a torch.memory_format, got {memory_format!r}")

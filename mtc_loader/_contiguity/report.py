@@ -65,6 +65,10 @@ def contiguity_report(*, reset: bool = False) -> ContiguityReport:
 
     Args:
         reset: Start counting again from zero.
+
+    Example:
+        enforce_contiguity(lambda x: x.view(-1))(torch.rand(3, 4).t())
+        print(contiguity_report(reset=True))
     """
     with _lock:
         report = ContiguityReport(sorted(_totals.items(), key=lambda item: -item[1].bytes))

@@ -34,6 +34,12 @@ class Prefetcher(Generic[T_co]):
     It can be iterated many times. Attribute reads and writes reach the source. It has
     `state_dict()` and `load_state_dict()` exactly when the source has, or the loader that a
     framework has wrapped in it, and they describe the last batch that was delivered.
+
+    Example:
+        with Prefetcher(loader, "cuda") as batches:
+            for batch in batches:
+                train_step(batch)
+            print(batches.stats())
     """
 
     # Our own names are mangled, so that they hide none of the source's.
@@ -92,6 +98,12 @@ class Prefetcher(Generic[T_co]):
             source: Any iterable, such as a DataLoader.
             device: The target. None is the current CUDA device, or the CPU where there is none.
                 For a loader that a framework has prepared, it is the framework's device.
+
+        Raises:
+            TypeError: The source is not iterable, or an option is unknown or has the wrong type.
+            ValueError: The device or an option's value is not valid.
+            RuntimeError: The device is not available. An error of the source, of a copy or of
+                `transform` is raised later, by the `next()` that would have delivered that batch.
         """
         if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
             raise TypeError(f"source must be iterable, got {type(source).__name__}")

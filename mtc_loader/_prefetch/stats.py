@@ -8,36 +8,52 @@ _NEGLIGIBLE_WAIT = 0.05
 
 @dataclass
 class PrefetchStats:
-    """Totals over the batches that a prefetcher has delivered. Printed, it names the bottleneck."""
+    """Totals over the batches that a prefetcher has delivered. Printed, it names the bottleneck.
+
+    Attributes:
+        batches: How many batches were delivered.
+        worker_batches: How many of them were uploaded from the block that a worker had packed.
+        bytes: The bytes of the packed and the large tensors.
+        packed_tensors: Tensors of up to 256 KiB, which shared a copy.
+        large_tensors: Larger ones, which had their own.
+        own_to_leaves: Objects that were moved by a call of their own `.to()`.
+        staging_bytes: The size of the process's pool of pinned memory.
+        slot_bytes: The shared memory through which the workers send their batches.
+        pinned_slot_bytes: The part of that which is pinned.
+        source_seconds: The time spent waiting for the source.
+        staging_seconds: The time spent taking batches apart and copying them to pinned memory.
+        wait_seconds: The time that your loop spent in `next()`.
+        consumer_seconds: The time between one `next()` and the following.
+        state_seconds: The time spent asking the source for its state, and copying that.
+        plain_routes: One sentence for each type or loader that took a slower route, with the cure.
+        gil_seconds: The time that our thread spent in Python, outside the source's own code. A
+            step that is bound by its kernel launches loses that time to the GIL.
+        stream_wait_seconds: The time that your stream waited for uploads of 1 MiB or more, after
+            `next()` had returned.
+
+    Example:
+        batches = Prefetcher(loader, "cuda")
+        for batch in batches:
+            train_step(batch)
+        print(batches.stats())
+    """
 
     batches: int = 0
-    #: Batches that a worker had packed.
     worker_batches: int = 0
-    #: The bytes of the packed and the large tensors.
     bytes: int = 0
     packed_tensors: int = 0
     large_tensors: int = 0
-    #: Leaves that were moved by their own `.to()`.
     own_to_leaves: int = 0
-    #: The process's pinned staging pool.
     staging_bytes: int = 0
-    #: The workers' shared memory, and the part of it that is page-locked.
     slot_bytes: int = 0
     pinned_slot_bytes: int = 0
     source_seconds: float = 0.0
-    #: Walking the batches and staging their bytes.
     staging_seconds: float = 0.0
-    #: What the consumer spent in `next()`, and between one `next()` and the following.
     wait_seconds: float = 0.0
     consumer_seconds: float = 0.0
-    #: Asking the source for its state, and copying that.
     state_seconds: float = 0.0
-    #: Why a faster route was not taken, one sentence for each.
     plain_routes: tuple[str, ...] = ()
-    #: What our thread spent in Python, outside the source's own code. A step that is bound by its
-    #: kernel launches loses that time to the GIL.
     gil_seconds: float = 0.0
-    #: What the consumer's stream waited for uploads, after `next()` had returned.
     stream_wait_seconds: float = 0.0
 
     def __str__(self) -> str:

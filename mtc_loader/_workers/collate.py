@@ -102,6 +102,14 @@ def packed_collate(collate_fn: Callable[[Any], Any] | None = None) -> Callable[[
 
     Args:
         collate_fn: The function to run first. None is `torch.utils.data.default_collate`.
+
+    Raises:
+        TypeError: `collate_fn` is not callable.
+
+    Example:
+        loader = DataLoader(dataset, batch_size=4, num_workers=2, collate_fn=packed_collate())
+        for batch in loader:
+            train_step(start_copy(batch, "cuda").get())
     """
     if collate_fn is None:
         collate_fn = default_collate
