@@ -228,7 +228,11 @@ bool Transfer::await(Phase phase, Deadline deadline) noexcept {
   const Phase by_threads = std::min(phase, Phase::kSent);
   if (!reached(by_threads)) {
     std::unique_lock lock(mutex_);
-    if (!phase_changed_.wait_until(lock, deadline, [&] { return phase_.load() >= by_threads; })) {
+    const auto arrived = [&] { return phase_.load() >= by_threads; };
+    if (deadline == kNever) {
+      // Built for glibc before 2.30, wait_until overflows on kNever, and spins holding the lock.
+      phase_changed_.wait(lock, arrived);
+    } else if (!phase_changed_.wait_until(lock, deadline, arrived)) {
       return false;
     }
   }
