@@ -104,7 +104,8 @@ class CudaDevice final : public Device {
     // PyTorch passes on whatever a pluggable allocator returns.
     TORCH_CHECK_WITH(OutOfMemoryError, data.get() != nullptr || bytes == 0,
                      "the GPU has no memory for ", bytes, " bytes");
-    return {c10::Storage::use_byte_size_t(), c10::SymInt(bytes), std::move(data), allocator, true};
+    return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), std::move(data), allocator,
+            true};
   }
 
   void use_on(const c10::Storage& storage, c10::Stream stream) override {
