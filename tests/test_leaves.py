@@ -155,6 +155,7 @@ def test_a_tensor_whose_storage_was_freed_is_refused(device):
         start_copy({"a": tensor}, device)
 
 
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a torch that was built for CUDA")
 def test_a_tensor_whose_storage_was_revoked_is_refused_with_torchs_reason(device):
     tensor = torch.ones(3)
     # What torch.compile's CUDA graphs do to the outputs of their previous run.
