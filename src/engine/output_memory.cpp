@@ -24,7 +24,7 @@ void FreshMemory::use_on(const c10::Storage& storage, const DeviceStream& consum
 }
 
 c10::Storage CallersMemory::take(const Request& request, size_t leaf, int64_t bytes) const {
-  return {c10::Storage::use_byte_size_t(), c10::SymInt(bytes),
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
           c10::DataPtr(addresses_.at(leaf), request.target.device->id())};
 }
 
