@@ -7,6 +7,7 @@ import torch
 from support import numbered, numbers
 
 from mtc_loader import Prefetcher
+from mtc_loader._containers import Movement
 from mtc_loader._prefetch import Adapter, Wrapping
 from mtc_loader._prefetch.adapters import ADAPTERS
 
@@ -28,7 +29,11 @@ class Wrapper:
 
 class Trying(Adapter):
     def wrapping_of(self, source):
-        return Wrapping("inner", "device") if isinstance(source, Wrapper) else None
+        return (
+            Wrapping("inner", "device", None, Movement(False))
+            if isinstance(source, Wrapper)
+            else None
+        )
 
     def before_iter(self, source):
         self.asked.append(source)
@@ -57,7 +62,11 @@ def test_a_wrapping_loader_gets_its_states_though_the_user_tracks_none():
         def state_dict(self):
             return "state"
 
-    loader = Wrapper(Stateful(numbered(2)))
+    class Keeping(Wrapper):
+        def state_dict(self):
+            return self.states[-1]
+
+    loader = Keeping(Stateful(numbered(2)))
     list(Prefetcher(loader, "cpu", track_state=False))
     assert loader.states == ["state"] * 2
 
