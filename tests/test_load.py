@@ -342,3 +342,9 @@ def test_a_load_behind_queued_work_does_not_write_memory_that_is_still_read(path
     del ones
     assert load(path, "cuda").eq(0).all()
     assert seen.eq(1).all()
+
+
+def test_a_trusted_class_that_reads_values_is_waited_for(device, path):
+    torch.save({"c\n": 1, "summed": Summed(torch.ones(8 * MIB))}, path)
+    with torch.serialization.safe_globals([Summed]):
+        assert load(path, device)["summed"].total == 8 * MIB

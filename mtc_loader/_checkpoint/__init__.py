@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -47,7 +48,8 @@ def load(
     """
     target = resolve_device(device)
     casts("dtype", dtype)
-    with shards.opened(f) as files:
+    with ExitStack() as stack:
+        files = shards.open_all(f, stack)
         if dtype is None:
             return files.merge(_read_all(files, target, weights_only))
         return files.merge(_read_and_cast(files, target, weights_only, dtype))
@@ -80,7 +82,8 @@ def load_into(
         missing, unexpected = load_into(model, "model.pt", strict=False)
     """
     into.require_target(target)
-    with shards.opened(f) as files:
+    with ExitStack() as stack:
+        files = shards.open_all(f, stack)
         outlines = [formats.outline(source, weights_only) for source in files.sources]
         state = files.merge([into.weights_of(each.content) for each in outlines], as_dict=True)
         return into.write(target, state, outlines, strict)

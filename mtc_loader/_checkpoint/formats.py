@@ -1,5 +1,6 @@
 """Tells a file's format by its content, and hands the file to that format's module."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from .._devices import CPU
 from . import safetensors, slow, torch_zip
 from .outline import MappedFile, Outline
-from .reading import Damaged, Input, Start, naming
+from .reading import Damaged, Input, Naming, Start
 
 _ZIP_MAGIC = b"PK\x03\x04"
 # The legacy format opens with this number, pickled.
@@ -43,14 +44,15 @@ def _guarded(source: Input, weights_only: bool) -> bool:
 
 def prepare(source: Input, device: torch.device, weights_only: bool) -> Start:
     """Checks the file's header, and reads no tensor yet."""
-    with naming(source):
+    with Naming(source):
         start = _format_of(source).prepare(source, device, _guarded(source, weights_only))
-    return naming(source)(lambda: naming(source)(start()))
+    named = Naming(source).call
+    return lambda: partial(named, named(start))
 
 
 def view(source: Input, weights_only: bool) -> Outline | None:
     """None where the content cannot be known without reading the tensors."""
-    with naming(source):
+    with Naming(source):
         module = _format_of(source)
         mapped = MappedFile.of(source) if module is not slow else None
         return None if mapped is None else module.view(mapped, _guarded(source, weights_only))

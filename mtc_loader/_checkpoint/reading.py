@@ -1,15 +1,14 @@
 """Reads ranges of a checkpoint into tensors."""
 
-import contextlib
 import io
 import math
 import os
 import pickle
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import torch
 
@@ -22,6 +21,8 @@ Array = tuple[int, torch.dtype, Sequence[int]]
 # Starts reading a file. What it returns waits for the content.
 Start = Callable[[], Callable[[], Any]]
 
+T = TypeVar("T")
+
 
 class _Default(int):
     def __repr__(self) -> str:
@@ -33,7 +34,7 @@ AS_TORCH_DOES: Any = _Default(True)
 
 
 class Damaged(Exception):
-    """What is wrong with the file. `naming` adds its name."""
+    """What is wrong with the file. `Naming` adds its name."""
 
 
 class _Remainder(io.RawIOBase):
@@ -74,8 +75,8 @@ class Input:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
             return Input.of_object(file, name)
-        # The kernel then reads further ahead in a file that is not in its cache.
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+        if status.st_size >= 1 << 24:  # The kernel then reads further ahead of a cold file.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
         return Input(file, name, status.st_size, True)
 
     @staticmethod
@@ -92,8 +93,10 @@ class Input:
     def read(self, offset: int, count: int) -> bytes:
         data = b""
         if offset >= 0 and offset + count <= self.size:
-            self.file.seek(offset)
-            data = self.file.read(count)
+            data = os.pread(self.file.fileno(), count, offset) if self.direct else b""
+            if len(data) < count:  # One system call returns at most 2 GiB.
+                self.file.seek(offset)
+                data = self.file.read(count)
         if len(data) != count:
             raise Damaged(f"it is truncated: it has {self.size} bytes and needs {offset + count}")
         return data
@@ -106,19 +109,31 @@ class Input:
         return self.direct and device.type in ("cpu", "cuda")
 
 
-@contextlib.contextmanager
-def naming(source: Input) -> Iterator[None]:
+class Naming:
     """Errors in here name the file."""
-    try:
-        yield
-    except Damaged as error:
-        raise ValueError(f"cannot load {source.name}: {error}") from error.__cause__
-    except (pickle.UnpicklingError, torch.OutOfMemoryError) as error:
-        raise type(error)(f"cannot load {source.name}: {error}") from error
-    except (MemoryError, OSError, ImportError):
-        raise
-    except Exception as error:  # An unpickler fails in every way on bytes that are wrong.
-        raise ValueError(f"cannot load {source.name}: {type(error).__name__}: {error}") from error
+
+    def __init__(self, source: Input) -> None:
+        self._source = source
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if not isinstance(error, Exception) or isinstance(
+            error, (MemoryError, OSError, ImportError)
+        ):
+            return
+        heading = f"cannot load {self._source.name}"
+        if isinstance(error, Damaged):
+            raise ValueError(f"{heading}: {error}") from error.__cause__
+        if isinstance(error, (pickle.UnpicklingError, torch.OutOfMemoryError)):
+            raise type(error)(f"{heading}: {error}") from error
+        # An unpickler fails in every way on bytes that are wrong.
+        raise ValueError(f"{heading}: {type(error).__name__}: {error}") from error
+
+    def call(self, function: Callable[[], T]) -> T:
+        with self:
+            return function()
 
 
 def byte_count(array: Array) -> int:

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -51,11 +51,9 @@ class Shards(NamedTuple):
         return _compat.with_versions(OrderedDict(items), contents)
 
 
-@contextlib.contextmanager
-def opened(f: Checkpoint) -> Iterator[Shards]:
+def open_all(f: Checkpoint, stack: contextlib.ExitStack) -> Shards:
     files = _files_of(f)
-    with contextlib.ExitStack() as stack:
-        yield Shards([_open(file, stack) for file, _ in files], [keys for _, keys in files])
+    return Shards([_open(file, stack) for file, _ in files], [keys for _, keys in files])
 
 
 def _open(file: Any, stack: contextlib.ExitStack) -> Input:
@@ -74,10 +72,11 @@ def _files_of(f: Any) -> list[tuple[Any, list[str]]]:
         return [(file, []) for file in f]
     if not isinstance(f, (str, os.PathLike)):
         return [(f, [])]
-    path = Path(os.fsdecode(f))
-    if os.fspath(f) and path.is_dir():
-        f = path = _checkpoint_in(path)
-    return _read_index(path) if _INDEX.fullmatch(path.name) else [(f, [])]
+    name = os.fsdecode(f)
+    if os.path.isdir(name):  # noqa: PTH112  A Path would add a tenth to a small file's load.
+        name = str(_checkpoint_in(Path(name)))
+    is_index = name.endswith(".json") and _INDEX.fullmatch(Path(name).name)
+    return _read_index(Path(name)) if is_index else [(name, [])]
 
 
 def _checkpoint_in(folder: Path) -> Path:

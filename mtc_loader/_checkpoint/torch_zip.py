@@ -7,6 +7,7 @@ import contextlib
 import os
 import pickle
 import pickletools
+import re
 import struct
 import sys
 import zipfile
@@ -34,6 +35,9 @@ _BLIND_CALLS = {
     *_compat.BLIND_CALLS,
 }
 _TYPE_MODULES = ("torch", "torch.storage")
+_PROTOCOL_2 = pickle.PROTO + b"\x02"
+_GLOBAL = re.compile(rb"c([\w.\x80-\xff]+)\n([\w.\x80-\xff]+)\n")
+_OTHER_GLOBALS = ("STACK_GLOBAL", "INST", "EXT1", "EXT2", "EXT4")
 
 _Unpickle = Callable[[torch.device, "_Storages"], Any]
 
@@ -65,7 +69,7 @@ def prepare(source: Input, device: torch.device, weights_only: bool) -> Start:
     def start() -> Callable[[], Any]:
         if unpickle is not None:
             with _unless_refused(weights_only):
-                return _load_directly(source, records, device, unpickle)
+                return _load_directly(source, records, device, weights_only, unpickle)
         most_bytes = sum(record.size for record in records.values())
         return partial(slow.load, source, device, weights_only, most_bytes)
 
@@ -76,7 +80,7 @@ def view(mapped: MappedFile, weights_only: bool) -> Outline | None:
     source = mapped.source
     records = _read_directory(source)
     unpickle = _unpickler(source, records, weights_only)
-    if unpickle is not None and not _may_read_values(source, records):
+    if unpickle is not None and not _may_read_values(source, records, weights_only):
         arrays = _storages_in(records)
         with _unless_refused(weights_only):
             storages = _Storages(arrays, list(map(mapped.tensor, arrays)))
@@ -145,7 +149,11 @@ def _storages_in(records: dict[str, _Record]) -> list[Array]:
 
 
 def _load_directly(
-    source: Input, records: dict[str, _Record], device: torch.device, unpickle: _Unpickle
+    source: Input,
+    records: dict[str, _Record],
+    device: torch.device,
+    weights_only: bool,
+    unpickle: _Unpickle,
 ) -> Callable[[], Any]:
     arrays = _storages_in(records)
     copy = start_reading(source, arrays, device)
@@ -153,7 +161,7 @@ def _load_directly(
     for tensor in tensors:
         # A shape that is too large for its storage would otherwise make the storage grow.
         _C.set_resizable(tensor, False)
-    if _may_read_values(source, records):
+    if _may_read_values(source, records, weights_only):
         copy.get()
     result = unpickle(device, _Storages(arrays, tensors))
 
@@ -166,17 +174,25 @@ def _load_directly(
     return finish
 
 
-def _may_read_values(source: Input, records: dict[str, _Record]) -> bool:
+def _is_blind(call: str) -> bool:
+    module, _, name = call.partition(" ")
+    is_type = name.endswith("Storage") or isinstance(vars(torch).get(name), torch.dtype)
+    return call in _BLIND_CALLS or (is_type and module in _TYPE_MODULES)
+
+
+def _may_read_values(source: Input, records: dict[str, _Record], weights_only: bool) -> bool:
     """Sparse tensors check their indices, for one, and a user's class can do anything."""
     program = source.read(records["data.pkl"].offset, records["data.pkl"].size)
+    # Such a pickle can name a global in one way alone, and a search is far quicker than parsing.
+    if _is_restricted(weights_only) and program.startswith(_PROTOCOL_2):
+        calls = (b" ".join(parts).decode("latin-1") for parts in _GLOBAL.findall(program))
+        if all(map(_is_blind, calls)):
+            return False
     try:
         for opcode, argument, _ in pickletools.genops(program):
-            if opcode.name == "GLOBAL":
-                module, _, name = str(argument).partition(" ")
-                is_type = name.endswith("Storage") or isinstance(vars(torch).get(name), torch.dtype)
-                if argument not in _BLIND_CALLS and not (is_type and module in _TYPE_MODULES):
-                    return True
-            elif opcode.name in ("STACK_GLOBAL", "INST", "EXT1", "EXT2", "EXT4"):
+            if opcode.name in _OTHER_GLOBALS:
+                return True
+            if opcode.name == "GLOBAL" and not _is_blind(str(argument)):
                 return True
     except ValueError as error:
         raise Damaged(f"its pickle is damaged ({error})") from error
