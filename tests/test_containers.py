@@ -198,3 +198,12 @@ def test_a_list_that_changes_during_the_walk_is_an_error():
 def test_a_bad_registration_is_refused(arguments):
     with pytest.raises((TypeError, ValueError)):
         register_container(*arguments)
+
+
+def test_a_mapping_in_place_of_a_containers_children_is_refused():
+    class Holder:
+        pass
+
+    register_container(Holder, lambda _: ({"x": torch.ones(1)}, None), lambda *_: Holder())
+    with pytest.raises(TypeError, match=r"batch\[0\].*put the mapping in a list"):
+        start_copy([Holder()], "cpu")

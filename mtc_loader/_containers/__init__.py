@@ -28,7 +28,8 @@ def register_container(
 
     Args:
         cls: The type, which may be a tensor subclass. A later registration replaces an earlier one.
-        flatten: `flatten(obj)` returns `(children, context)`.
+        flatten: `flatten(obj)` returns `(children, context)`. The children are a sequence, and
+            have no names. For DataLoader workers, the context must pickle.
         unflatten: `unflatten(children, context)` returns a new object from the moved children.
         subclasses: Use these for its subclasses too, unless a nearer class is registered. The
             context must then tell `unflatten` which class to make.

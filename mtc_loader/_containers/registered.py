@@ -1,6 +1,6 @@
 """Containers that were registered, with us or with PyTorch's pytree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,8 @@ def open_registered(obj: Any) -> Parts:
     owner = owner_of(type(obj)) or type(obj)
     flatten, _ = REGISTRY[owner]
     children, context = flatten(obj)
+    if isinstance(children, Mapping):  # Iterating it would give the keys, and lose the tensors.
+        raise TypeError("flatten must return a sequence of children; put the mapping in a list")
     return children, None, partial(_rebuild_registered, owner, context)
 
 

@@ -29,7 +29,7 @@ _UNPACKED = (
     "Most batches were not uploaded from the workers' memory. The loader's iterator is not "
     "PyTorch's own, its workers are threads or started earlier, or a batch had nothing to pack. "
     "For workers that start earlier, make the loader with collate_fn=packed_collate(...) and "
-    "pin_memory=False."
+    "pin_memory=False. For tensors inside a class of yours, call register_container() on import."
 )
 
 _SEEN = (
