@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from support import assert_same, by_to, library, numbered, numbers, readers
+from support import assert_same, by_to, eventually, library, numbered, numbers, readers
 from torch.utils.data import DataLoader, DistributedSampler
 
 from mtc_loader._integrations.lightning import LightningAdapter
@@ -67,8 +67,8 @@ def test_it_goes_back_to_its_own_state_inside_a_graph(device):
 
 def test_its_reader_ends_with_a_loader_that_is_dropped():
     next(iter(nodes.Loader(PrefetchNode(shuffling(), "cpu"))))
-    gc.collect()
-    assert readers() == []
+    # A collection that has begun on the reader's thread makes ours return at once.
+    eventually(lambda: gc.collect() >= 0 and readers() == [])
 
 
 def test_workers_behind_it_pack(device):
