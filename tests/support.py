@@ -1,5 +1,6 @@
 """The oracle, and the tools that many tests share."""
 
+import collections.abc
 import contextlib
 import functools
 import importlib
@@ -39,6 +40,19 @@ def library(name):
     if error := _import_error(name.partition(".")[0]) or _import_error(name):
         pytest.skip(f"{name} cannot be imported: {error}")
     return sys.modules[name]
+
+
+class Frames(collections.abc.Sequence):
+    """A sequence that is neither a list nor a tuple."""
+
+    def __init__(self, items):
+        self.items = list(items)
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+    def __len__(self):
+        return len(self.items)
 
 
 def as_is(batch):

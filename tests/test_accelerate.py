@@ -1,6 +1,5 @@
 """Around a loader of Accelerate or Fabric, a prefetcher changes nothing but the speed."""
 
-import collections.abc
 import inspect
 import itertools
 import time
@@ -9,7 +8,7 @@ import warnings
 
 import pytest
 import torch
-from support import assert_same, by_to, library
+from support import Frames, assert_same, by_to, library
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from mtc_loader import Prefetcher
@@ -114,17 +113,6 @@ class Box:
 class Proxy:
     def __init__(self):
         self.to = Box().to
-
-
-class Frames(collections.abc.Sequence):
-    def __init__(self, items):
-        self.items = list(items)
-
-    def __getitem__(self, index):
-        return self.items[index]
-
-    def __len__(self):
-        return len(self.items)
 
 
 @pytest.mark.parametrize("framework", ["Accelerate", "Fabric"])

@@ -1,6 +1,6 @@
 """With the callback, a Trainer sees the batches and losses that it sees without."""
 
-import collections.abc
+import collections
 import contextlib
 import csv
 import importlib
@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from recorder import QUIET, recorder_class, shuffled
-from support import assert_same, readers, run_script
+from support import Frames, assert_same, readers, run_script
 
 from mtc_loader import Pad, Prefetcher, load
 
@@ -389,17 +389,6 @@ def test_a_loader_that_was_set_up_before_the_callback_is_prefetched_too(device, 
     counts = []
     assert_no_difference(scenario)
     assert counts == [False, False, 6, 12]
-
-
-class Frames(collections.abc.Sequence):
-    def __init__(self, items):
-        self.items = list(items)
-
-    def __getitem__(self, index):
-        return self.items[index]
-
-    def __len__(self):
-        return len(self.items)
 
 
 class Box:
