@@ -68,8 +68,12 @@ def installers_python() -> Path | None:
     names += words[:1] if Path(words[0]).name.startswith("python") else []
     names += [variables.get("UV_PYTHON", "")]
     if "--system" not in words and "UV_SYSTEM_PYTHON" not in variables:
-        sources = ("UV_INTERNAL__PARENT_INTERPRETER", "VIRTUAL_ENV", "CONDA_PREFIX")
+        sources = ("UV_INTERNAL__PARENT_INTERPRETER", "VIRTUAL_ENV")
         names += [variables.get(source, "") for source in sources]
+        # conda's base is not named after its folder, and counts as the system's Python.
+        conda = variables.get("CONDA_PREFIX", "")
+        if variables.get("CONDA_DEFAULT_ENV", conda) in (conda, Path(conda).name):
+            names.append(conda)
         names += [str(place / ".venv") for place in (folder, *folder.parents)]
     for name in filter(None, [*names, "python3"]):
         on_path = shutil.which(name, path=variables.get("PATH")) or name

@@ -1,0 +1,65 @@
+"""The build's choices, made among stand-ins for torch, so that nothing is compiled or fetched."""
+
+import os
+import subprocess
+import venv
+
+import pytest
+from support import ROOT
+
+TORCH = """
+import types
+__version__ = "{}"
+version = types.SimpleNamespace(cuda=None)
+compiled_with_cxx11_abi = lambda: True
+"""
+
+PRINT_REQUIREMENT = """
+import runpy, sys, unittest.mock
+stub = unittest.mock.Mock(build_ext=object)
+stub.setup = lambda install_requires, **_: print(install_requires[0])
+sys.modules["setuptools"] = sys.modules["setuptools.command.build_ext"] = stub
+runpy.run_path(sys.argv[1])
+"""
+
+
+def make_environment(folder, torch_version=None):
+    """Returns the folder of its torch."""
+    venv.create(folder, symlinks=True)
+    torch = next(folder.glob("lib/*/site-packages")) / "torch"
+    if torch_version:
+        (torch / "utils").mkdir(parents=True)
+        (torch / "__init__.py").write_text(TORCH.format(torch_version))
+        (torch / "utils" / "cpp_extension.py").write_text("include_paths = library_paths = list")
+    return torch
+
+
+def torch_required(folder, **variables):
+    """What setup.py prints in an environment of its own, under a shell that stands for uv."""
+    make_environment(folder / "build")
+    build = [folder / "build" / "bin" / "python", "-c", PRINT_REQUIREMENT, ROOT / "setup.py"]
+    return subprocess.run(
+        ["/bin/sh", "-c", '"$@" 2>&1; true', "uv", *build],
+        cwd=folder,
+        env={"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""), **variables},
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stdout.strip()
+
+
+@pytest.mark.parametrize(
+    ("prefix", "name", "version"),
+    [
+        ("miniconda3", "base", "2.10.0"),
+        ("envs/train", "train", "2.9.1"),
+        ("train", "{folder}/train", "2.9.1"),
+    ],
+)
+def test_a_venv_comes_before_condas_base_and_after_its_other_environments(
+    tmp_path, prefix, name, version
+):
+    make_environment(tmp_path / prefix, "2.9.1")
+    make_environment(tmp_path / ".venv", "2.10.0")
+    conda = {"CONDA_PREFIX": tmp_path / prefix, "CONDA_DEFAULT_ENV": name.format(folder=tmp_path)}
+    assert torch_required(tmp_path, **conda) == f"torch=={version}"
