@@ -64,9 +64,12 @@ def installers_python() -> Path | None:
     except OSError:
         return None
     variables = dict(entry.split("=", 1) for entry in entries if "=" in entry)
-    names = [value for flag, value in itertools.pairwise(words) if flag in ("-p", "--python")]
-    names += words[:1] if Path(words[0]).name.startswith("python") else []
-    names += [variables.get("UV_PYTHON", "")]
+    flags = [value for flag, value in itertools.pairwise(words) if flag in ("-p", "--python")]
+    asked = flags[-1] if flags else variables.get("UV_PYTHON", "")
+    names = words[:1] if Path(words[0]).name.startswith("python") and not flags else []
+    # uv reads python3.12 as a version, which it seeks in the environments before the PATH.
+    version = re.fullmatch(r"(?:python)?(\d[\d.]*)", asked)
+    names += [] if version else [asked]
     if "--system" not in words and "UV_SYSTEM_PYTHON" not in variables:
         sources = ("UV_INTERNAL__PARENT_INTERPRETER", "VIRTUAL_ENV")
         names += [variables.get(source, "") for source in sources]
@@ -75,6 +78,7 @@ def installers_python() -> Path | None:
         if variables.get("CONDA_DEFAULT_ENV", conda) in (conda, Path(conda).name):
             names.append(conda)
         names += [str(place / ".venv") for place in (folder, *folder.parents)]
+    names += [f"python{version[1]}"] if version else []
     for name in filter(None, [*names, "python3"]):
         on_path = shutil.which(name, path=variables.get("PATH")) or name
         for candidate in (folder / name / "bin" / "python", folder / on_path):

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import venv
 
 import pytest
@@ -63,3 +64,10 @@ def test_a_venv_comes_before_condas_base_and_after_its_other_environments(
     make_environment(tmp_path / ".venv", "2.10.0")
     conda = {"CONDA_PREFIX": tmp_path / prefix, "CONDA_DEFAULT_ENV": name.format(folder=tmp_path)}
     assert torch_required(tmp_path, **conda) == f"torch=={version}"
+
+
+def test_a_python_named_by_its_version_is_the_venvs_before_the_one_on_the_path(tmp_path):
+    make_environment(tmp_path / "system", "2.9.1")
+    make_environment(tmp_path / ".venv", "2.10.0")
+    name = f"python3.{sys.version_info.minor}"
+    assert torch_required(tmp_path, UV_PYTHON=name, PATH=tmp_path / "system/bin") == "torch==2.10.0"
