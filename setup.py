@@ -25,15 +25,21 @@ BINARIES = os.environ.get("MTC_LOADER_BINARIES")
 
 DESCRIBE_TORCH = """
 import json, sys, torch
-from torch.utils import cpp_extension
+root = torch.__path__[0]
+try:
+    from torch.utils import cpp_extension
+except ImportError:  # It needs setuptools, which torch 2.9 does not require before Python 3.12.
+    include, lib = [f"{root}/include"], [f"{root}/lib"]
+else:
+    include, lib = cpp_extension.include_paths(), cpp_extension.library_paths()
 print(json.dumps({
     "python": sys.implementation.cache_tag,
     "version": torch.__version__,
     "cuda": torch.version.cuda,
     "abi": int(torch.compiled_with_cxx11_abi()),
-    "root": torch.__path__[0],
-    "include": cpp_extension.include_paths(),
-    "lib": cpp_extension.library_paths(),
+    "root": root,
+    "include": include,
+    "lib": lib,
 }))
 """
 

@@ -71,3 +71,9 @@ def test_a_python_named_by_its_version_is_the_venvs_before_the_one_on_the_path(t
     make_environment(tmp_path / ".venv", "2.10.0")
     name = f"python3.{sys.version_info.minor}"
     assert torch_required(tmp_path, UV_PYTHON=name, PATH=tmp_path / "system/bin") == "torch==2.10.0"
+
+
+def test_a_torch_is_found_where_there_is_no_setuptools(tmp_path):
+    torch = make_environment(tmp_path / ".venv", "2.9.1")
+    (torch / "utils" / "cpp_extension.py").write_text("import setuptools")
+    assert torch_required(tmp_path) == "torch==2.9.1"
