@@ -1,9 +1,11 @@
 """The build's choices, made among stand-ins for torch, so that nothing is compiled or fetched."""
 
 import os
+import runpy
 import subprocess
 import sys
 import venv
+from unittest import mock
 
 import pytest
 from support import ROOT
@@ -77,3 +79,12 @@ def test_a_torch_is_found_where_there_is_no_setuptools(tmp_path):
     torch = make_environment(tmp_path / ".venv", "2.9.1")
     (torch / "utils" / "cpp_extension.py").write_text("import setuptools")
     assert torch_required(tmp_path) == "torch==2.9.1"
+
+
+@pytest.mark.parametrize(("python", "has_it"), [((3, 10, 13), False), ((3, 11, 0), True)])
+def test_a_wheel_leaves_out_a_torch_that_was_not_released_for_its_python(python, has_it):
+    choose_variants = runpy.run_path(ROOT / "tools" / "build_wheel.py")["choose_variants"]
+    with mock.patch.object(sys, "version_info", python):
+        minors = {variant.torch for variant in choose_variants([])}
+    assert "2.14" in minors
+    assert ("2.15" in minors) == has_it

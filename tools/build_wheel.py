@@ -41,13 +41,14 @@ def choose_variants(patterns: list[str]) -> list[Variant]:
     variants = [
         Variant(torch, backend, None if backend == "cpu" else table["toolkits"][backend])
         for torch, backends in table["torch"].items()
+        if sys.version_info >= tuple(table["oldest_python"].get(torch, ()))
         for backend in backends
     ]
     names = [variant.name for variant in variants]
     chosen = set()
     for pattern in patterns or ["*"]:
         if not (matches := fnmatch.filter(names, pattern)):
-            sys.exit(f"No variant matches {pattern!r}. They are: {', '.join(names)}.")
+            sys.exit(f"No variant matches {pattern!r}. This Python has: {', '.join(names)}.")
         chosen.update(matches)
     return [variant for variant in variants if variant.name in chosen]
 
