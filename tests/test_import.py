@@ -8,7 +8,7 @@ import torch
 from support import library, run_python, run_script
 
 import mtc_loader
-from mtc_loader._extension import _C
+from mtc_loader._extension import _C, VARIANT
 
 MINOR = ".".join(torch.__version__.split(".")[:2])
 BACKEND = f"cu{torch.version.cuda.split('.')[0]}" if torch.version.cuda else "cpu"
@@ -85,6 +85,14 @@ def test_a_wheel_and_a_source_build_in_one_folder_are_refused(package):
     (package / "_build.json").write_text('{"torch": "2.10.0"}')
     for line in import_beside(("2.11.0", None), ("2.10.0", None)):
         assert line.startswith(f"{package} holds both a wheel and a source build")
+
+
+def test_a_wheel_has_the_licences_of_what_it_holds():
+    if not VARIANT:
+        pytest.skip("needs an installed wheel")
+    for name in ("oneTBB", "pybind11", "PyTorch"):
+        notice = Path(mtc_loader.__file__).with_name(f"{name}-LICENSE.txt")
+        assert b"Redistributions" in notice.read_bytes()
 
 
 def test_a_torch_with_no_binary_is_told_those_there_are_and_how_to_build(package):

@@ -6,6 +6,7 @@ so a second run compiles only what has changed.
 
 import argparse
 import fnmatch
+import importlib.metadata
 import json
 import os
 import shlex
@@ -89,6 +90,14 @@ def toolkit(version: str, build: Path) -> Path:
     return from_conda(build / f"cuda-{version}", *packages)
 
 
+def copy_notices(torch: Path, package: Path) -> None:
+    """A binary holds code from the headers of both, whose licences ask for their notices."""
+    (notice,) = torch.parent.glob("torch-*.dist-info/licenses/LICENSE")
+    shutil.copyfile(notice, package / "PyTorch-LICENSE.txt")
+    notice = next(file for file in importlib.metadata.files("pybind11") if file.name == "LICENSE")
+    shutil.copyfile(notice.locate(), package / "pybind11-LICENSE.txt")
+
+
 def compile_variant(variant: Variant, build: Path, package: Path) -> None:
     """Puts the binary and oneTBB in `package`."""
     compiler = from_conda(build / "compiler", *COMPILER) / "bin"
@@ -114,6 +123,7 @@ def compile_variant(variant: Variant, build: Path, package: Path) -> None:
     # The back ends of one torch share all but a few objects, through ccache.
     run("cmake", "--build", folder, "--parallel", jobs, CCACHE_DEPEND=1)
     run("cmake", "--install", folder, "--prefix", package)
+    copy_notices(torch, package)
     (module,) = package.glob("_C.cpython-*.so")
     place = package / "_binaries" / variant.name
     place.mkdir(parents=True)
