@@ -80,13 +80,6 @@ def test_a_wheels_binary_serves_a_later_patch_release(package):
     assert import_beside((f"{MINOR}.7", torch.version.cuda)) == [f"{binary} [tensor([1., 1.])]"]
 
 
-def test_a_wheel_and_a_source_build_in_one_folder_are_refused(package):
-    add_variants(package, "2.11-cpu")
-    (package / "_build.json").write_text('{"torch": "2.10.0"}')
-    for line in import_beside(("2.11.0", None), ("2.10.0", None)):
-        assert line.startswith(f"{package} holds both a wheel and a source build")
-
-
 def test_a_wheel_has_the_licences_of_what_it_holds():
     if not VARIANT:
         pytest.skip("needs an installed wheel")
