@@ -368,6 +368,8 @@ def test_a_bad_target_is_refused(path, target, cause):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_checkpoint_that_lightning_wrote(device, path, filled):
+    trainer = library("lightning").Trainer(accelerator="cpu", max_epochs=1, **QUIET)
+
     class Model(recorder_class()):
         def __init__(self, width=3):
             super().__init__()
@@ -377,7 +379,6 @@ def test_a_checkpoint_that_lightning_wrote(device, path, filled):
             optimizer = torch.optim.Adam(self.parameters())
             return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [1])]
 
-    trainer = library("lightning").Trainer(accelerator="cpu", max_epochs=1, **QUIET)
     trained, model = Model(), Model().to(device)
     trainer.fit(trained, shuffled())
     trainer.save_checkpoint(path)
