@@ -47,6 +47,8 @@ def _checked_device(name: torch.device | str | int) -> torch.device | None:
 
 @functools.cache
 def _gpu(index: int) -> torch.device:
+    if torch.version.hip:
+        raise RuntimeError("mtc_loader cannot copy to AMD's GPUs, which this torch is built for")
     if not _C.cuda_version:
         raise RuntimeError(
             "mtc_loader was built without its CUDA back end. Install a CUDA Toolkit that matches "

@@ -38,6 +38,11 @@ def _require_matching_source_build() -> None:
 
 
 def _matching_variant() -> str:
+    if (_PACKAGE / "_build.json").exists():
+        raise ImportError(
+            f"{_PACKAGE} holds both a wheel and a source build, as pip's --ignore-installed leaves "
+            "them. Uninstall mtc_loader, delete that folder, and install it again."
+        )
     backend = f"cu{torch.version.cuda.partition('.')[0]}" if torch.version.cuda else "cpu"
     # A nightly or an alpha has the number of a release to come, but not its binary interface.
     release = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?(\+.*)?", torch.__version__)

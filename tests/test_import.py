@@ -80,6 +80,13 @@ def test_a_wheels_binary_serves_a_later_patch_release(package):
     assert import_beside((f"{MINOR}.7", torch.version.cuda)) == [f"{binary} [tensor([1., 1.])]"]
 
 
+def test_a_wheel_and_a_source_build_in_one_folder_are_refused(package):
+    add_variants(package, "2.11-cpu")
+    (package / "_build.json").write_text('{"torch": "2.10.0"}')
+    for line in import_beside(("2.11.0", None), ("2.10.0", None)):
+        assert line.startswith(f"{package} holds both a wheel and a source build")
+
+
 def test_a_wheel_has_the_licences_of_what_it_holds():
     if not VARIANT:
         pytest.skip("needs an installed wheel")
@@ -135,3 +142,10 @@ def test_numba_on_onetbb_still_works_in_a_worker_beside_our_threads():
         assert list(worker_loader(Sums(), timeout=30)) == [100_000] * 2
     """
     assert "Unable to join" not in run_script(script, NUMBA_THREADING_LAYER="forksafe").stderr
+
+
+def test_a_torch_for_amds_gpus_is_not_told_to_install_cuda(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(RuntimeError, match="AMD's GPUs"):
+        mtc_loader.start_copy([torch.ones(1)], "cuda:99")

@@ -23,7 +23,15 @@ from .._devices import CPU
 from .._extension import _C
 from . import slow
 from .outline import MappedFile, Outline
-from .reading import Array, Damaged, Input, Start, require_inside_and_apart, start_reading
+from .reading import (
+    Array,
+    Damaged,
+    Input,
+    Start,
+    byte_count,
+    require_inside_and_apart,
+    start_reading,
+)
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BEST_DEFLATE_RATIO = 1032
@@ -70,7 +78,8 @@ def prepare(source: Input, device: torch.device, weights_only: bool) -> Start:
         if unpickle is not None:
             with _unless_refused(weights_only):
                 return _load_directly(source, records, device, weights_only, unpickle)
-        most_bytes = sum(record.size for record in records.values())
+        # Torch 2.9 reads past the end of a record that is too short for its storage.
+        most_bytes = sum(map(byte_count, _storages_in(records)))
         return partial(slow.load, source, device, weights_only, most_bytes)
 
     return start

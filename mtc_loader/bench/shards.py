@@ -30,26 +30,27 @@ Way = Callable[[Path], Any]
 
 
 def loads(bench: Bench) -> Iterator[Table]:
+    """Each table is given as soon as it is measured, since the last one takes minutes."""
     if rivals.optional("safetensors.torch") is None:
         return
-    cached = Table("Shards in the page cache, into a model", "ms", limits=(WIRE,))
-    first = Table("The first call in a process, 1.2 GB", "ms")
-    cold = Table("1.2 GB in three shards, page cache dropped", "ms")
     for name, width, count in (("1.2 GB", 1024, 3), ("12 GB", 3232, 6)):
         saved = workloads.checkpoint(0, width, bench.device)
+        cached = Table(f"{name} in {count} cached shards, into a model", "ms", limits=(WIRE,))
         with tempfile.TemporaryDirectory() as temporary:
             folder, model = Path(temporary), model_like(saved, bench.device)
             _save(saved, folder, count)
             if count == 3:
                 # Before any peer, since a file that stays mapped cannot be dropped from the cache.
-                cold.rows |= _cold(bench, partial(load_into, model), folder)
+                cold = _cold(bench, partial(load_into, model), folder)
+                yield Table("1.2 GB in three shards, page cache dropped", "ms", cold)
                 load_into(model, folder)  # It brings the files back into the cache.
-                first.rows |= _first_calls(bench, folder)
+                first = _first_calls(bench, folder)
+                yield Table("The first call in a process, 1.2 GB", "ms", first)
                 halved = _ways(model_like(saved, bench.device).bfloat16(), folder, saved)
-                cached.rows[f"{name}, cast to bfloat16"] = bench.race(halved, [folder], calls=1)
+                cached.rows["into bfloat16"] = bench.race(halved, [folder], calls=1)
             ways = _ways(model, folder, saved) | {WIRE: _wire(saved, bench.device)}
-            cached.rows[f"{name} in {count} shards"] = bench.race(ways, [folder], calls=1)
-    yield from (cached, first, cold)
+            cached.rows["into float32"] = bench.race(ways, [folder], calls=1)
+        yield cached
 
 
 def _wire(state: State, device: torch.device) -> Way:
