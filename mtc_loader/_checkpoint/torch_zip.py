@@ -12,7 +12,7 @@ import struct
 import sys
 import zipfile
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +35,8 @@ from .reading import (
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BEST_DEFLATE_RATIO = 1032
+# PyTorch's reader alone needs these records, and finding them would hold up a small file's copy.
+_LEFT_TO_TORCH = (".", "version")
 # The state of a training run is made of these.
 _BLIND_CALLS = {
     *(f"collections {name}" for name in ("OrderedDict", "Counter", "defaultdict")),
@@ -120,23 +122,25 @@ def _unpickler(source: Input, records: dict[str, _Record], weights_only: bool) -
 
 
 def _read_directory(source: Input) -> dict[str, _Record]:
-    """The records by their names inside the archive's one folder."""
+    """The records that we look at, by their names inside the archive's one folder."""
     try:
         entries = zipfile.ZipFile(source.rewound()).infolist()
     except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError) as error:
         raise Damaged(f"it is truncated, or its zip directory is damaged ({error})") from error
     records, ranges = {}, []
     for entry in entries:
-        header = entry.header_offset
-        magic, *lengths = _LOCAL_HEADER.unpack(source.read(header, _LOCAL_HEADER.size))
-        if magic != b"PK\x03\x04":
-            raise Damaged(f"its offsets lie: {entry.filename} is not where its directory says")
         compressed = entry.compress_type != zipfile.ZIP_STORED
         if entry.file_size > entry.compress_size * (_BEST_DEFLATE_RATIO if compressed else 1):
             raise Damaged(f"its sizes lie: {entry.filename} claims {entry.file_size} bytes")
-        offset = header + _LOCAL_HEADER.size + sum(lengths)
+        name = entry.filename.partition("/")[2]
+        offset = header = entry.header_offset
+        if compressed or not name.startswith(_LEFT_TO_TORCH):
+            magic, *lengths = _LOCAL_HEADER.unpack(source.read(header, _LOCAL_HEADER.size))
+            if magic != b"PK\x03\x04":
+                raise Damaged(f"its offsets lie: {entry.filename} is not where its directory says")
+            offset += _LOCAL_HEADER.size + sum(lengths)
+            records[name] = _Record(offset, entry.file_size, compressed)
         ranges.append((header, offset - header + entry.compress_size, entry.filename))
-        records[entry.filename.partition("/")[2]] = _Record(offset, entry.file_size, compressed)
     require_inside_and_apart(source, ranges)
     if "data.pkl" not in records:
         raise Damaged("it is a zip archive, but not one of torch.save")
@@ -183,6 +187,7 @@ def _load_directly(
     return finish
 
 
+@lru_cache(maxsize=256)
 def _is_blind(call: str) -> bool:
     module, _, name = call.partition(" ")
     is_type = name.endswith("Storage") or isinstance(vars(torch).get(name), torch.dtype)
