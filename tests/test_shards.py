@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from support import assert_same, library, storage_of
+from support import assert_same, library, run_script, storage_of
 
 from mtc_loader import load, load_into
 
@@ -224,3 +224,20 @@ def test_what_save_pretrained_writes_also_in_the_cache(device, tmp_path):
 def test_an_index_wins_over_the_whole_model_of_its_name(tmp_path):
     safetensors.save_file({"old": torch.ones(1)}, tmp_path / "model.safetensors")
     assert_is_whole(load(tmp_path, "cpu"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", ["load(path, device)", "load_into({'x': x.to(device)}, path)"])
+@pytest.mark.parametrize(("target", "pins"), [("cuda:0", True), ("cpu", False)])
+def test_staging_is_pinned_before_the_headers_are_read(tmp_path, call, target, pins):
+    path = tmp_path / "zeros.pt"
+    path.write_bytes(bytes(1 << 24))
+    script = f"""
+        import pytest
+        from mtc_loader import _C
+        path, x = {str(path)!r}, torch.ones(1)
+        pytest.raises(ValueError, lambda: {call}).match("neither")
+        _C.stop_threads()
+        assert (_C.staging_bytes() > 0) == {pins}
+    """
+    run_script(script, target)

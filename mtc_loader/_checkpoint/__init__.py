@@ -13,7 +13,7 @@ from .._options import casts
 from . import formats, into, shards
 from .filling import fill_or_copy
 from .outline import Outline
-from .reading import AS_TORCH_DOES
+from .reading import AS_TORCH_DOES, expect_reads
 from .shards import Checkpoint, Shards
 from .targets import identity_of
 
@@ -50,6 +50,7 @@ def load(
     casts("dtype", dtype)
     with ExitStack() as stack:
         files = shards.open_all(f, stack)
+        expect_reads(files.sources, target)
         if dtype is None:
             return files.merge(_read_all(files, target, weights_only))
         return files.merge(_read_and_cast(files, target, weights_only, dtype))
@@ -84,6 +85,7 @@ def load_into(
     into.require_target(target)
     with ExitStack() as stack:
         files = shards.open_all(f, stack)
+        expect_reads(files.sources, into.likely_device(target))
         outlines = [formats.outline(source, weights_only) for source in files.sources]
         state = files.merge([into.weights_of(each.content) for each in outlines], as_dict=True)
         return into.write(target, state, outlines, strict)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _compat
+from .._devices import CPU
 from .filling import can_fill, fill, fill_or_copy
 from .outline import Outline, Stored
 from .targets import Survey, Turn, apart, identity_of, survey
@@ -45,6 +46,12 @@ def require_target(target: object) -> None:
     for key, value in target.items():
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"target[{key!r}] must be a tensor, got {type(value).__name__}")
+
+
+def likely_device(target: Target) -> torch.device:
+    tensors = target.parameters() if isinstance(target, torch.nn.Module) else target.values()
+    first = next(iter(tensors), None)
+    return first.device if type(first) in (torch.Tensor, torch.nn.Parameter) else CPU
 
 
 def weights_of(content: Any) -> Any:

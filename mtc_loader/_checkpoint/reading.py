@@ -23,6 +23,9 @@ Start = Callable[[], Callable[[], Any]]
 
 T = TypeVar("T")
 
+_HEAD_BYTES = 2048
+_LARGE_FILE = 1 << 24
+
 
 class _Default(int):
     def __repr__(self) -> str:
@@ -62,22 +65,24 @@ class _Remainder(io.RawIOBase):
         return done
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Input:
     file: Any
     name: str
     size: int
     #: Whether the engine may read through the file's descriptor.
     direct: bool
+    #: The first bytes, where most of what is asked of a small file lies.
+    _head: bytes = b""
 
     @staticmethod
     def of_path(file: IO[bytes], name: str) -> "Input":
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
             return Input.of_object(file, name)
-        if status.st_size >= 1 << 24:  # The kernel then reads further ahead of a cold file.
+        if status.st_size >= _LARGE_FILE:  # The kernel then reads further ahead of a cold file.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
-        return Input(file, name, status.st_size, True)
+        return Input(file, name, status.st_size, True, os.pread(file.fileno(), _HEAD_BYTES, 0))
 
     @staticmethod
     def of_object(file: IO[bytes], name: str) -> "Input":
@@ -91,6 +96,8 @@ class Input:
         return Input(remainder, name, remainder.seek(0, os.SEEK_END), False)
 
     def read(self, offset: int, count: int) -> bytes:
+        if 0 <= offset <= len(self._head) - count:
+            return self._head[offset : offset + count]
         data = b""
         if offset >= 0 and offset + count <= self.size:
             data = os.pread(self.file.fileno(), count, offset) if self.direct else b""
@@ -150,6 +157,15 @@ def require_inside_and_apart(source: Input, ranges: list[tuple[int, int, str]]) 
         if count > 0 and start < end:
             raise Damaged(f"its offsets lie: {name} overlaps another entry")
         end = max(end, start + count)
+
+
+def expect_reads(sources: list[Input], device: torch.device) -> None:
+    """A process's first load then pins its staging memory while the headers are being read."""
+    for source in sources:
+        if source.size >= _LARGE_FILE and source.direct and device.type == "cuda":
+            cuda_is_usable(device)
+            _C.expect_upload(device.index, source.size)
+            return
 
 
 def start_reading(source: Input, arrays: list[Array], device: torch.device) -> _C.Copy:

@@ -19,30 +19,31 @@ StagingPool::StagingPool(int64_t cap_bytes)
           std::clamp(cap_bytes / int64_t{kMinBlocks} / kMiB * kMiB, kMiB, kBestBlockBytes)),
       max_blocks_(std::max<size_t>(cap_bytes / block_bytes_, 1)) {}
 
-void StagingPool::reserve(Device& device, size_t slices) {
+size_t StagingPool::missing(size_t slices) const {
   const size_t wanted = std::min(max_blocks_, std::max(kMinBlocks, std::bit_ceil(2 * slices)));
-  const auto missing = [&] {
-    const std::scoped_lock lock(mutex_);
-    return wanted - std::min(wanted, blocks_);
-  };
-  if (missing() == 0) {
+  const std::scoped_lock lock(mutex_);
+  return wanted - std::min(wanted, blocks_);
+}
+
+void StagingPool::reserve(Device& device, size_t slices) {
+  if (missing(slices) == 0) {
     return;
   }
   // Pinning is slow, and small transfers go on with the blocks that exist.
   const std::scoped_lock growing(growth_);
-  const size_t count = missing();
+  const size_t count = missing(slices);
   if (count == 0) {
     return;
   }
   c10::DataPtr slab = device.allocate_staging(static_cast<int64_t>(count) * block_bytes_);
   auto* data = static_cast<std::byte*>(slab.get());
   const std::scoped_lock lock(mutex_);
-  free_.reserve(wanted);
+  free_.reserve(blocks_ + count);
   slabs_.push_back(std::move(slab));
   for (size_t block = 0; block < count; ++block) {
     free_.push_back(data + (block * block_bytes_));
   }
-  blocks_ = wanted;
+  blocks_ += count;
 }
 
 size_t StagingPool::most_to_fill() const {

@@ -36,7 +36,9 @@ class StagingPool {
   // The cap is a whole number of MiB.
   explicit StagingPool(int64_t cap_bytes);
 
-  // Grows the pool to suit a transfer of this many slices.
+  // How many blocks it lacks to suit a transfer of this many slices.
+  size_t missing(size_t slices) const;
+  // Adds those.
   void reserve(Device& device, size_t slices);
 
   // How many blocks may be held for filling at once. Any reserve() provides that many, so one who

@@ -69,6 +69,18 @@ std::shared_ptr<Transfer> Engine::start(Request request, bool background) {
   return transfer;
 }
 
+void Engine::expect_upload(Device& target, int64_t bytes) {
+  const size_t slices = bytes / pool_.block_bytes();
+  if (const std::shared_ptr<Flow> graph = pool_.missing(slices) > 0 ? flow() : nullptr) {
+    graph->run_aside([this, &target, slices] {
+      try {
+        pool_.reserve(target, slices);
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the upload meets it too.
+      }
+    });
+  }
+}
+
 bool Engine::launch(const std::shared_ptr<Transfer>& transfer, Deadline deadline) {
   for (Backoff backoff; !transfer->gate_open();) {
     if (!backoff.pause(deadline)) {

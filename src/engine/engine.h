@@ -21,6 +21,9 @@ class Engine {
   // else in advance() at the latest.
   std::shared_ptr<Transfer> start(Request request, bool background);
 
+  // Has the graph pin the blocks for an upload of this size, which the caller is still planning.
+  void expect_upload(Device& target, int64_t bytes);
+
   // Works on the transfer, or waits, until it has reached the phase. False at the deadline.
   bool advance(const std::shared_ptr<Transfer>& transfer, Phase phase, Deadline deadline = kNever);
 

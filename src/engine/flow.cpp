@@ -113,6 +113,8 @@ class Nodes {
     split(transfer, route_, make_tensors_);
   }
 
+  void run_aside(const std::function<void()>& work) { aside_.try_put(work); }
+
   bool help() { return make_oldest(join_) || fill_oldest(send_); }
 
  private:
@@ -279,6 +281,12 @@ class Nodes {
                                            },
                                            kUrgent};
 
+  flow::function_node<std::function<void()>> aside_{graph_, flow::unlimited,
+                                                    [](const std::function<void()>& work) noexcept {
+                                                      work();
+                                                      return flow::continue_msg();
+                                                    }};
+
   Gate keeper_{[](Transfer& transfer) { return transfer.gate_open(); },
                [this](const TransferPtr& transfer) { pass(transfer); }};
 };
@@ -309,6 +317,10 @@ void Flow::run(const TransferPtr& transfer) noexcept {
 
 void Flow::plan_here(const TransferPtr& transfer) noexcept {
   graph_->nodes().plan_here(transfer);
+}
+
+void Flow::run_aside(const std::function<void()>& work) noexcept {
+  graph_->nodes().run_aside(work);
 }
 
 bool Flow::help() noexcept {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -28,6 +29,8 @@ class Flow {
   void run(const std::shared_ptr<Transfer>& transfer) noexcept;
   // For a transfer that the caller has claimed. The graph does all that follows the plan.
   void plan_here(const std::shared_ptr<Transfer>& transfer) noexcept;
+  // Runs work that belongs to no transfer, and does not throw.
+  void run_aside(const std::function<void()>& work) noexcept;
   // Makes one group of tensors or stages one part, of any transfer. Returns false if none waits.
   bool help() noexcept;
 

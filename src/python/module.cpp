@@ -178,6 +178,10 @@ void bind_runtime(py::module_& module) {
   module.def("threads", [] { return engine().settings().threads; });
   module.def("staging_cap_bytes", [] { return engine().settings().staging_cap_bytes; });
   module.def("staging_bytes", [] { return engine().staging_bytes(); });
+  module.def("expect_upload", [](c10::DeviceIndex device, int64_t bytes) {
+    Engine& ours = engine();
+    without_gil([&] { ours.expect_upload(cuda_device(device), bytes); });
+  });
   module.def("stop_threads", &stop_engine_threads);
   module.def("upload_stream", [](int device) {
     return cuda_device(static_cast<c10::DeviceIndex>(device)).stream(Lane::kFree).id();

@@ -65,6 +65,33 @@ TEST_F(TransferTest, SlicesThatThreadsShareCrossInOneCopyEach) {
   expect_arrives(batch, transfer);
 }
 
+TEST_F(TransferTest, AnExpectedUploadHasItsBlocksPinnedAhead) {
+  engine.expect_upload(gpu, 40 * kMiB);
+  engine.stop_threads();
+  EXPECT_EQ(engine.staging_bytes(), 2 * kMiB);
+}
+
+TEST_F(TransferTest, AnUploadMayBeginWhileItsBlocksArePinnedAhead) {
+  Batch batch;
+  batch.add(5 * kMiB);
+  engine.expect_upload(gpu, 5 * kMiB);
+  const auto transfer = engine.start(batch.request(gpu, gpu), true);
+  engine.advance(transfer, Phase::kDone);
+  expect_arrives(batch, transfer);
+}
+
+TEST_F(TransferTest, AFailureToPinAheadIsLeftToTheUpload) {
+  gpu.fail_call(0);
+  engine.expect_upload(gpu, 5 * kMiB);
+  engine.stop_threads();
+  EXPECT_TRUE(gpu.has_failed());
+  Batch batch;
+  batch.add(5 * kMiB);
+  const auto transfer = engine.start(batch.request(gpu, gpu), true);
+  engine.advance(transfer, Phase::kDone);
+  expect_arrives(batch, transfer);
+}
+
 TEST_F(TransferTest, ManyThreadsGiveTheSameBytes) {
   Engine crowded({.threads = 16, .staging_cap_bytes = 16 * kMiB});
   Batch batch;
