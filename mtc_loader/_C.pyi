@@ -100,7 +100,9 @@ class Readings:
     def clear(self) -> None: ...
 
 class Tap:
-    def __init__(self, spec: Spec, settled: bool, longest_pull: float, /) -> None: ...
+    def __init__(
+        self, spec: Spec, settled: bool, longest_pull: float, gathers: bool, /
+    ) -> None: ...
 
 class Totals:
     """It has every field of PrefetchStats that is a sum over batches."""

@@ -61,6 +61,21 @@ def test_lists_and_plain_tables_are_pulled_in_cpp(device, pulls, make, is_tapped
     assert prefetcher.stats().batches == 40
 
 
+@pytest.mark.parametrize(("width", "is_tapped"), [(MIB // 8 + 3, True), (MIB // 2, False)])
+def test_rows_of_a_few_mib_are_pulled_in_cpp_and_whole(device, pulls, width, is_tapped):
+    values = torch.zeros(3, width)
+
+    def batches():
+        for number in range(40):
+            values.fill_(number)
+            yield [2, 0, 1]
+
+    loader = DataLoader(TensorDataset(values), batch_sampler=batches())
+    received = [batch.unique().tolist() for (batch,) in Prefetcher(loader, device)]
+    assert received == [[number] for number in range(40)]
+    assert (len(pulls) < 8) == is_tapped
+
+
 def test_a_patched_iterator_class_is_not_passed_by(device, pulls, monkeypatch):
     cls = type(iter(table()))
     theirs = cls.__next__

@@ -96,7 +96,9 @@ class Feed:
         if self.draws or self.source.is_tracked:
             return None
         self.tapped = self.iterator if self.table is None else self.table.batches(self.iterator)
-        return None if self.tapped is None else _C.Tap(self._spec, self._pins, longest_pull)
+        if self.tapped is None:
+            return None
+        return _C.Tap(self._spec, self._pins, longest_pull, self.table is not None)
 
     def pull(self) -> _C.Entry | None:
         """The entry to post next. None at the end, and where the wait was abandoned.

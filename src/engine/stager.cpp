@@ -10,18 +10,31 @@ namespace {
 
 // What one thread fills at a time.
 constexpr int64_t kPartBytes = 256 * kKiB;
+// Scattered rows come slowly, and a step waits for them, so a few are shared out more finely.
+constexpr int64_t kBriefGatherPartBytes = 64 * kKiB;
 // A lone thread sends this much at a time, so that the bus works while it stages the rest.
 constexpr int64_t kEagerBytes = 192 * kKiB;
 // Streaming stores and the bus compete for memory, and hold both to three quarters of the wire.
 // Demoted ones do not, but it takes this many threads to make up for their cost.
 constexpr size_t kThreadsToDemote = 10;
 
+int64_t part_bytes_for(const LeafList& leaves) {
+  int64_t bytes = 0;
+  for (const Leaf& leaf : leaves) {
+    bytes += leaf.bytes;
+    if (leaf.rows == nullptr || bytes > kMaxBriefGatherBytes) {
+      return kPartBytes;
+    }
+  }
+  return kBriefGatherPartBytes;
+}
+
 Slices::Sizes sizes_for(const Request& request, int64_t block_bytes, bool cheap) {
   // Threads send a slice only once it is full, and the bus is idle until the first one is.
   const bool starts_small = !cheap && !request.target.device->is_host();
   return {.first_slice = starts_small ? std::min(kMiB, block_bytes) : block_bytes,
           .slice = block_bytes,
-          .part = cheap ? kEagerBytes : kPartBytes};
+          .part = cheap ? kEagerBytes : part_bytes_for(request.leaves)};
 }
 
 int64_t staged_end(const Span& span) {

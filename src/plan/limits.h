@@ -13,6 +13,9 @@ inline constexpr int64_t kCacheLine = 64;
 // Leaves of up to this size share buffers.
 inline constexpr int64_t kMaxPackedLeafBytes = 256 * kKiB;
 
+// Up to this size, cold code and sleeping threads are much of what a batch of a table's rows costs.
+inline constexpr int64_t kMaxBriefGatherBytes = 4 * kMiB;
+
 // The widest gap between two packed leaves.
 inline constexpr int64_t kMaxPaddingBytes = 64 * kKiB;
 

@@ -174,7 +174,7 @@ py::object Mailbox::deliver(py::handle owner) {
       late_since == kNever ? Clock::duration() : delivered_at_ - late_since - held_back;
   // What a transform returns may be of any size.
   pacer_.count_delivery(finisher_ && finisher_->has_transformed() ? kMiB : copy.tally().bytes);
-  coasting_ &= copy.tally().bytes <= kMiB;
+  coasting_ &= copy.tally().bytes <= (tap_ && tap_->gathers() ? kMaxBriefGatherBytes : kMiB);
   return batch;
 }
 

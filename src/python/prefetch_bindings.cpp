@@ -54,7 +54,7 @@ void bind_prefetch(py::module_& module) {
       .def("clear", &Readings::clear);
 
   py::class_<Tap, std::shared_ptr<Tap>>(module, "Tap", py::module_local())
-      .def(py::init<Spec, bool, double>());
+      .def(py::init<Spec, bool, double, bool>());
 
   py::class_<Totals, std::shared_ptr<Totals>>(module, "Totals", py::module_local())
       .def(py::init<>())

@@ -9,8 +9,12 @@
 
 namespace mtc {
 
-Tap::Tap(Spec spec, bool settled, double longest_pull)
-    : spec_(std::move(spec)), settled_(settled), longest_pull_(longest_pull), modes_(modes_now()) {}
+Tap::Tap(Spec spec, bool settled, double longest_pull, bool gathers)
+    : spec_(std::move(spec)),
+      settled_(settled),
+      longest_pull_(longest_pull),
+      gathers_(gathers),
+      modes_(modes_now()) {}
 
 Tap::Modes Tap::modes_now() const {
   return {.grad = c10::GradMode::is_enabled(),
@@ -25,7 +29,14 @@ bool Tap::start_copy(Entry& entry) const {
   entry.start_copy([&] {
     return CopyPtr(new Copy(walk_batch(entry.batch, spec_), spec_, {.settled = settled_}));
   });
-  return entry.error.is_none() && entry.copy.cast<Copy&>().release_sources(false);
+  if (!entry.error.is_none()) {
+    return false;
+  }
+  Copy& copy = entry.copy.cast<Copy&>();
+  if (gathers_) {
+    copy.send();  // The sampler or the step may write to the table next.
+  }
+  return copy.release_sources(false);
 }
 
 }  // namespace mtc

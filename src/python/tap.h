@@ -11,11 +11,12 @@ namespace mtc {
 class Tap {
  public:
   // It serves while the thread has the grad modes and the stream that it has now, and for as long
-  // as a pull takes `longest_pull` seconds on average.
-  Tap(Spec spec, bool settled, double longest_pull);
+  // as a pull takes `longest_pull` seconds on average. It `gathers` if it pulls a table's rows.
+  Tap(Spec spec, bool settled, double longest_pull, bool gathers);
 
   bool suits_this_thread() const { return modes_ == modes_now(); }
   double longest_pull() const { return longest_pull_; }
+  bool gathers() const { return gathers_; }
 
   // Follows Entry::read_from(). Returns whether the entry is ready to be posted.
   bool start_copy(Entry& entry) const;
@@ -34,6 +35,7 @@ class Tap {
   Spec spec_;
   bool settled_;
   double longest_pull_;
+  bool gathers_;
   Modes modes_;
 };
 
