@@ -50,7 +50,7 @@ def require_target(target: object) -> None:
 
 def likely_device(target: Target) -> torch.device:
     tensors = target.parameters() if isinstance(target, torch.nn.Module) else target.values()
-    first = next(iter(tensors), None)
+    first: Any = next(iter(tensors), None)
     return first.device if type(first) in (torch.Tensor, torch.nn.Parameter) else CPU
 
 
