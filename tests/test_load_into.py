@@ -432,3 +432,29 @@ def test_a_model_on_the_cpu_and_the_gpu(path):
     model = new_model()
     model[3].cuda()
     assert_loads_plainly(model, path)
+
+
+class WithSettings(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.parameters = {"rate": 0.1}
+
+
+class WithGroups(nn.Linear):
+    def parameters(self, group):
+        return [getattr(self, group)]
+
+
+class WithOwnNames(nn.Linear):
+    def named_parameters(self):
+        return [("weight", self.weight)]
+
+
+@pytest.mark.parametrize("cls", [WithSettings, WithGroups, WithOwnNames])
+def test_a_module_may_have_its_own_idea_of_parameters(device, path, cls):
+    saved = nn.Linear(3, 2).state_dict()
+    torch.save(saved, path)
+    plain, model = cls(3, 2).to(device), cls(3, 2).to(device)
+    plain.load_state_dict(saved)
+    load_into(model, path)
+    assert_same(snapshot(model), snapshot(plain))
