@@ -348,3 +348,13 @@ def test_a_trusted_class_that_reads_values_is_waited_for(device, path):
     torch.save({"c\n": 1, "summed": Summed(torch.ones(8 * MIB))}, path)
     with torch.serialization.safe_globals([Summed]):
         assert load(path, device)["summed"].total == 8 * MIB
+
+
+def test_a_deflated_archive_may_name_its_storages_in_capitals(device, path):
+    """PyTorch's reader finds a record whatever the case of its name."""
+    saved = io.BytesIO()
+    torch.save({"x": torch.arange(10.0)}, saved)
+    with zipfile.ZipFile(saved) as old, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name.replace("/data/", "/DATA/"), old.read(name))
+    assert_same(load(path, device), torch.load(path, map_location=device))
