@@ -49,9 +49,12 @@ def require_target(target: object) -> None:
 
 
 def likely_device(target: Target) -> torch.device:
-    tensors = target.parameters() if isinstance(target, torch.nn.Module) else target.values()
-    first: Any = next(iter(tensors), None)
-    return first.device if type(first) in (torch.Tensor, torch.nn.Parameter) else CPU
+    """A guess, which a module with its own meaning of `parameters` must not turn into an error."""
+    with contextlib.suppress(Exception):
+        tensors = target.parameters() if isinstance(target, torch.nn.Module) else target.values()
+        if type(first := next(iter(tensors))) in (torch.Tensor, torch.nn.Parameter):
+            return first.device
+    return CPU
 
 
 def weights_of(content: Any) -> Any:

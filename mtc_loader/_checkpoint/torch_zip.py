@@ -157,7 +157,8 @@ def _is_plain(source: Input, records: dict[str, _Record]) -> bool:
 
 
 def _storages_in(records: dict[str, _Record]) -> list[Array]:
-    storages = [record for name, record in records.items() if name.startswith("data/")]
+    """PyTorch finds a record whatever the case of its name."""
+    storages = [record for name, record in records.items() if name.lower().startswith("data/")]
     return [(record.offset, torch.uint8, [record.size]) for record in storages]
 
 
