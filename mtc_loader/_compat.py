@@ -343,7 +343,7 @@ def index_reader(iterator: object) -> Callable[[], Any] | None:
     """
     cls = _find(torch.utils.data.dataloader, "_SingleProcessDataLoaderIter")
     is_stock = type(iterator) is cls and is_unpatched(cls, "__next__")
-    if is_stock and _has_stock_method(iterator, "_next_data"):
+    if is_stock and all(_has_stock_method(iterator, x) for x in ("_next_data", "_next_index")):
         return _find(iterator, "_next_index")  # type: ignore[no-any-return]
     return None
 

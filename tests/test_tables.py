@@ -12,7 +12,6 @@ from support import MIB, assert_same, by_to, library
 from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset, default_collate
 
 from mtc_loader import Prefetcher
-from mtc_loader._prefetch.tables import _runs_of
 
 
 @pytest.fixture
@@ -56,6 +55,20 @@ def test_rows_that_span_parts_and_slices_are_gathered(device, fetches):
     dataset = TensorDataset(wide, wide[:, :, 0, ::2], torch.arange(9))
     pins = torch.cuda.is_available() and device.type == "cuda"
     assert compare(device, dataset, fetches, batch_size=5, shuffle=True, pin_memory=pins)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_many_rows_that_threads_share_are_those_of_their_pull(device, dtype):
+    columns = [torch.rand(3000, 8), torch.rand(3000, 5)[:, ::2], torch.rand(3000).double()]
+    draws, expected = [torch.randint(3000, (2500 + k,)) for k in range(9)], []
+
+    def indices():
+        for rows in draws:
+            expected.append([column.add_(1)[rows].to(device, dtype) for column in columns])
+            yield rows.tolist()
+
+    loader = DataLoader(TensorDataset(*columns), batch_sampler=indices())
+    assert_same(list(Prefetcher(loader, device, dtype=dtype)), expected)
 
 
 @pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor])
@@ -222,17 +235,3 @@ def test_a_subclass_of_the_random_sampler_is_read_as_any_sampler(device, fetches
             return iter(sorted(super().__iter__()))
 
     assert compare(device, TensorDataset(ROWS), fetches, batch_size=2, sampler=Sorted(ROWS))
-
-
-def test_a_random_sampler_that_yields_row_by_row_loses_none(monkeypatch):
-    monkeypatch.setattr(RandomSampler, "__iter__", lambda _: (row for row in (2, 0, 1)))
-    assert [row for run in _runs_of(RandomSampler(range(3))) for row in run] == [2, 0, 1]
-
-
-@pytest.mark.parametrize("is_private", [True, False])
-def test_a_random_sampler_is_resumed_only_for_a_draw_that_shows(monkeypatch, is_private):
-    shuffles, randperm = [], torch.randperm
-    monkeypatch.setattr(torch, "randperm", lambda *a, **k: shuffles.append(1) or randperm(*a, **k))
-    sampler = RandomSampler(range(50), generator=None if is_private else torch.Generator())
-    assert [len(list(run)) for run in _runs_of(sampler)] == [1, 49]
-    assert len(shuffles) == (1 if is_private else 2)

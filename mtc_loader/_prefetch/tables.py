@@ -1,8 +1,7 @@
 """Lets the engine gather a TensorDataset's rows, where that gives what the loader would collate."""
 
 import itertools
-import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,8 +18,8 @@ from torch.utils.data import (
 from .. import _compat
 from .._extension import _C
 from .._workers import current
+from .shuffles import Shuffle
 
-_LIST_ITERATOR: type = type(iter([]))
 # What gathering does in their place.
 _SKIPPED_METHODS = (
     (TensorDataset, "__getitem__"),
@@ -38,6 +37,7 @@ class Table:
         self._fetcher = fetcher
         self._dataset = dataset
         self._is_ours_alone = is_ours_alone
+        self._shuffle: Shuffle | None = None
         #: Whether the last fetch left the rows to the engine.
         self.has_gathered = False
 
@@ -49,12 +49,22 @@ class Table:
     def fetch(self, indices: Any) -> Any:
         return self._fetch(indices, getattr(current.waiter, "table", None) is self)
 
+    def index_batches(self, batcher: BatchSampler) -> Iterator[list[int]]:
+        self._shuffle = Shuffle(batcher)
+        return self._shuffle.batches()
+
     def batches(self, iterator: Any) -> Iterator[Any] | None:
         """The iterator's, without the bookkeeping of its `next()`. None if that could be missed."""
         next_indices = _compat.index_reader(iterator) if self._is_ours_alone else None
         if next_indices is None:
             return None
-        return iter(lambda: self._fetch(next_indices(), True), None)
+
+        def next_batch() -> Any:
+            if self._shuffle is None or (run := self._shuffle.take()) is None:
+                return self._fetch(next_indices(), True)
+            return _rows_of(self._dataset, run) or self._fetch(run.tolist(), False)
+
+        return iter(next_batch, None)
 
     def _fetch(self, indices: Any, is_wanted: bool) -> Any:
         rows = _rows_of(self._dataset, indices) if is_wanted and type(indices) is list else None
@@ -62,15 +72,15 @@ class Table:
         return rows or self._fetcher.fetch(indices)
 
 
-def _rows_of(dataset: Any, indices: list[Any]) -> list[_C.Rows] | None:
+def _rows_of(dataset: Any, indices: list[Any] | memoryview) -> list[_C.Rows] | None:
     """None for all that is unusual, including what the plain fetch will raise an error for."""
     while type(dataset) is Subset and "__getitems__" not in vars(dataset):
         chosen = dataset.indices
         try:
             if type(chosen) in (list, tuple, range):
                 indices = [chosen[index] for index in indices]
-            elif _is_index_array(chosen) and set(map(type, indices)) == {int}:
-                indices = np.asarray(chosen)[indices].tolist()
+            elif _is_index_array(chosen) and _are_ints(indices):
+                indices = np.asarray(chosen)[np.asarray(indices)].astype(np.int64).data
             else:
                 return None
         except (IndexError, TypeError):
@@ -81,44 +91,14 @@ def _rows_of(dataset: Any, indices: list[Any]) -> list[_C.Rows] | None:
     return _C.Rows.of(tuple(dataset.tensors), indices)
 
 
+def _are_ints(indices: list[Any] | memoryview) -> bool:
+    return type(indices) is memoryview or set(map(type, indices)) == {int}
+
+
 def _is_index_array(array: Any) -> bool:
     if type(array) is torch.Tensor:
         return bool(array.dtype == torch.int64 and array.ndim == 1 and array.is_cpu)
     return bool(type(array) is np.ndarray and array.dtype.kind == "i" and array.ndim == 1)
-
-
-class _Rebatcher(BatchSampler):
-    """Batches other rows, with the settings that a batch sampler has at the time."""
-
-    def __init__(self, batcher: BatchSampler, rows: Iterator[int]) -> None:
-        self._batcher, self.sampler = batcher, rows
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._batcher, name)
-
-
-def _index_batches(batcher: BatchSampler) -> Iterator[list[int]]:
-    if type(batcher.sampler) is RandomSampler:
-        batcher = _Rebatcher(batcher, itertools.chain.from_iterable(_runs_of(batcher.sampler)))
-    yield from batcher
-
-
-def _runs_of(sampler: RandomSampler) -> Iterator[Iterable[int]]:
-    """Its rows, taken from the lists that it yields from, so that it is not resumed for each.
-
-    It shuffles all rows again as it ends, and takes none of them. That is left out where the
-    generator is the sampler's own, so that nobody can tell.
-    """
-    count, taken, is_private = len(sampler), 0, sampler.generator is None
-    rows: Any = iter(sampler)
-    for row in rows:
-        run: Any = rows.gi_yieldfrom if type(rows.gi_yieldfrom) is _LIST_ITERATOR else ()
-        taken += 1 + operator.length_hint(run)
-        yield (row,)
-        yield run
-        # A dataset that has grown meanwhile gets some rows more.
-        if is_private and taken == count == len(sampler):
-            return
 
 
 def table_of(loader: Any, iterator: Any) -> Table | None:
@@ -135,5 +115,5 @@ def table_of(loader: Any, iterator: Any) -> Table | None:
         return None
     table = Table(fetching.fetcher, fetching.dataset, type(loader) is DataLoader)
     _compat.replace_fetcher(iterator, table)
-    _compat.replace_index_batches(iterator, _index_batches)
+    _compat.replace_index_batches(iterator, table.index_batches)
     return table

@@ -26,6 +26,28 @@ bool is_plain_table(py::handle table, int64_t last_row) {
          std::ranges::equal(tensor.strides(), row_major_strides(tensor.sizes()));
 }
 
+// What is no int becomes a negative number.
+std::vector<int64_t> numbers_in(py::handle rows) {
+  if (!PyList_Check(rows.ptr())) {
+    const py::buffer_info array = rows.cast<py::buffer>().request();
+    if (!array.item_type_is_equivalent_to<int64_t>() ||
+        array.strides != std::vector{array.itemsize}) {
+      return {};
+    }
+    const auto* first = static_cast<const int64_t*>(array.ptr);
+    return {first, first + array.size};
+  }
+  const auto list = rows.cast<py::list>();
+  std::vector<int64_t> numbers;
+  numbers.reserve(list.size());
+  for (const py::handle row : list) {
+    int overflow = 0;
+    const bool is_int = PyLong_CheckExact(row.ptr()) != 0;
+    numbers.push_back(is_int ? PyLong_AsLongLongAndOverflow(row.ptr(), &overflow) : -1);
+  }
+  return numbers;
+}
+
 }  // namespace
 
 Rows::Rows(py::object table, std::shared_ptr<const std::vector<int64_t>> rows)
@@ -36,21 +58,15 @@ Rows::Rows(py::object table, std::shared_ptr<const std::vector<int64_t>> rows)
   sizes_[0] = std::ssize(*rows_);
 }
 
-py::object Rows::of(const py::tuple& tables, const py::list& rows) {
-  auto numbers = std::make_shared<std::vector<int64_t>>();
-  numbers->reserve(rows.size());
-  for (const py::handle row : rows) {
-    int overflow = 0;
-    const bool is_int = PyLong_CheckExact(row.ptr()) != 0;
-    numbers->push_back(is_int ? PyLong_AsLongLongAndOverflow(row.ptr(), &overflow) : -1);
-    if (numbers->back() < 0) {
-      return py::none();
-    }
-  }
+py::object Rows::of(const py::tuple& tables, py::handle rows) {
+  const auto numbers = std::make_shared<const std::vector<int64_t>>(numbers_in(rows));
   if (numbers->empty() || tables.empty()) {
     return py::none();
   }
-  const int64_t last_row = std::ranges::max(*numbers);
+  const auto [first_row, last_row] = std::ranges::minmax(*numbers);
+  if (first_row < 0) {
+    return py::none();
+  }
   py::list batch;
   for (const py::handle table : tables) {
     if (!is_plain_table(table, last_row)) {

@@ -12,9 +12,9 @@ namespace mtc {
 // Stands in a batch for `torch.stack([table[row] for row in rows])`, which staging then gathers.
 class Rows {
  public:
-  // One for each table. None unless the rows are ints in range, and the tables are plain tensors in
-  // host memory whose stacks would be row-major.
-  static py::object of(const py::tuple& tables, const py::list& rows);
+  // One for each table. None unless the rows are in range, and the tables are plain tensors in host
+  // memory whose stacks would be row-major. The rows are a list of ints, or a buffer of int64.
+  static py::object of(const py::tuple& tables, py::handle rows);
 
   // It lasts as long as this object, and the table's memory.
   ArrayView view() const;

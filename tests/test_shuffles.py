@@ -1,0 +1,108 @@
+"""A shuffled table's rows come from the sampler's tensor, in the order of the plain loader."""
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from support import assert_same, by_to
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Subset, TensorDataset
+
+from mtc_loader import Prefetcher
+from mtc_loader._prefetch.shuffles import Shuffle
+
+MOVES = st.lists(st.sampled_from(["take", "take", "take", "next", "drop_last", 2, 3]), max_size=30)
+
+
+@given(
+    rows=st.integers(1, 30),
+    samples=st.none() | st.integers(1, 70),
+    drop_last=st.booleans(),
+    is_private=st.booleans(),
+    moves=MOVES,
+)
+@example(rows=30, samples=None, drop_last=False, is_private=True, moves=["next", 2, "take"])
+@example(rows=7, samples=21, drop_last=False, is_private=True, moves=["take"] * 6)
+def test_any_mix_of_takes_and_new_settings_gives_the_plain_batches(
+    rows, samples, drop_last, is_private, moves
+):
+    def epoch(begin):
+        torch.manual_seed(0)
+        generator = None if is_private else torch.Generator().manual_seed(1)
+        sampler = RandomSampler(range(rows), num_samples=samples, generator=generator)
+        batcher = BatchSampler(sampler, 3, drop_last)
+        (batches, take), seen = begin(batcher), []
+        for move in moves:
+            if move == "drop_last":
+                batcher.drop_last = not batcher.drop_last
+            elif move in (2, 3):
+                batcher.batch_size = move
+            else:
+                run = take() if move == "take" else None
+                seen.append(next(batches, None) if run is None else run.tolist())
+        return [*seen, *batches], torch.rand(1).item(), torch.rand(1, generator=generator).item()
+
+    def ours(batcher):
+        shuffle = Shuffle(batcher)
+        return shuffle.batches(), shuffle.take
+
+    assert epoch(ours) == epoch(lambda batcher: (iter(batcher), lambda: None))
+
+
+def test_only_the_first_batch_and_a_short_last_one_are_lists():
+    shuffle = Shuffle(BatchSampler(RandomSampler(range(22)), 4, False))
+    batches = shuffle.batches()
+    assert len(next(batches)) == 4
+    assert [len(run) for run in iter(shuffle.take, None)] == [4] * 4
+    assert [len(batch) for batch in batches] == [2]
+
+
+def test_a_random_sampler_that_yields_row_by_row_loses_none(monkeypatch):
+    monkeypatch.setattr(RandomSampler, "__iter__", lambda _: (row for row in (2, 0, 1)))
+    shuffle = Shuffle(BatchSampler(RandomSampler(range(3)), 2, False))
+    assert list(shuffle.batches()) == [[2, 0], [1]]
+
+
+@pytest.mark.parametrize("is_private", [True, False])
+def test_a_random_sampler_is_resumed_only_for_a_draw_that_shows(monkeypatch, is_private):
+    shuffles, randperm = [], torch.randperm
+    monkeypatch.setattr(torch, "randperm", lambda *a, **k: shuffles.append(1) or randperm(*a, **k))
+    sampler = RandomSampler(range(50), generator=None if is_private else torch.Generator())
+    assert len(list(Shuffle(BatchSampler(sampler, 5, False)).batches())) == 10
+    assert len(shuffles) == (1 if is_private else 2)
+
+
+class Listing(Subset):
+    def __getitem__(self, index):
+        raise NotImplementedError
+
+    def __getitems__(self, indices):
+        assert type(indices) is list
+        return [(index,) for index in indices]
+
+
+ROWS = TensorDataset(torch.arange(90), torch.rand(90, 4))
+DATASETS = {
+    "table": ROWS,
+    "list": Subset(ROWS, list(range(89, 3, -1))),
+    "int32": Subset(ROWS, torch.arange(89, 3, -1).int().numpy()),
+    "nested": Subset(Subset(ROWS, torch.arange(89, 0, -1)), torch.arange(2, 80)),
+    "negative": Subset(ROWS, torch.arange(-40, 40)),
+    "not gathered": Subset(Listing(ROWS, range(90)), torch.arange(80)),
+}
+
+
+@pytest.mark.parametrize("case", DATASETS)
+def test_a_long_epoch_equals_the_plain_one(device, case):
+    loader = DataLoader(DATASETS[case], 4, shuffle=True)
+    torch.manual_seed(0)
+    expected = by_to(list(loader), device)
+    torch.manual_seed(0)
+    assert_same(list(Prefetcher(loader, device)), expected)
+
+
+def test_an_iterator_whose_indices_are_watched_shows_them_all(device, monkeypatch):
+    loader, seen = DataLoader(ROWS, 4, shuffle=True), []
+    cls = type(iter(loader))
+    theirs = cls._next_index
+    monkeypatch.setattr(cls, "_next_index", lambda self: seen.append(theirs(self)) or seen[-1])
+    assert [numbers.tolist() for numbers, _ in Prefetcher(loader, device)] == seen
