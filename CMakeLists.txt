@@ -70,6 +70,7 @@ add_library(mtc_core OBJECT
   src/engine/engine.cpp
   src/engine/flow.cpp
   src/engine/gate.cpp
+  src/engine/gatherers.cpp
   src/engine/mover.cpp
   src/engine/output_memory.cpp
   src/engine/placer.cpp

@@ -218,7 +218,8 @@ def test_a_step_that_never_synchronises_holds_depth_plus_three_batches(backgroun
         assert torch.cuda.max_memory_reserved() <= (2 + 3.5) * batch.nbytes
         assert torch.stack(sums).tolist() == [9 * k for k in range(40)]
         stats = prefetcher.stats()
-        assert stats.consumer_seconds > 0.5  # The wait for the GPU is not blamed on the data.
+        # The wait for the GPU is not blamed on the data.
+        assert stats.wait_seconds < stats.source_seconds + stats.staging_seconds + 0.5
     """
     run_script(script, "cuda:0")
 

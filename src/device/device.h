@@ -90,6 +90,8 @@ class Device {
   virtual void place(const Placements& placements, c10::Stream stream) = 0;
 
   virtual c10::DataPtr allocate_staging(int64_t bytes) = 0;
+  // Whether copy_ranges() can read such memory.
+  virtual bool kernels_read_staging() const { return false; }
   virtual c10::Storage allocate_pinned_result(int64_t bytes) = 0;
   virtual bool is_pinned(const std::byte* data) = 0;
   virtual void pin(std::byte* data, int64_t bytes) = 0;

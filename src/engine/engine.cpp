@@ -21,6 +21,7 @@ void cancel_and_send(Transfer& transfer) noexcept {
 Engine::Engine(Settings settings)
     : settings_(settings),
       pool_(settings.staging_cap_bytes),
+      gatherers_(settings.threads - 1),
       dropped_(std::make_unique<Gate>(
           [](Transfer& transfer) { return transfer.reached(Phase::kDone); },
           [](const std::shared_ptr<Transfer>& transfer) { transfer->take_results(); })) {}
@@ -94,7 +95,7 @@ bool Engine::launch(const std::shared_ptr<Transfer>& transfer, Deadline deadline
   if (graph) {
     graph->plan_here(transfer);
   } else {
-    transfer->run_alone(deadline);
+    transfer->run_alone(deadline, &gatherers_);
   }
   return true;
 }

@@ -7,6 +7,7 @@
 #include "device/staging_pool.h"
 #include "engine/flow.h"
 #include "engine/gate.h"
+#include "engine/gatherers.h"
 #include "engine/settings.h"
 #include "engine/transfer.h"
 
@@ -51,6 +52,7 @@ class Engine {
 
   Settings settings_;
   StagingPool pool_;
+  Gatherers gatherers_;
   std::mutex mutex_;
   std::shared_ptr<Flow> flow_;
   std::unique_ptr<Gate> dropped_;

@@ -20,6 +20,12 @@ inline bool holds(const DeviceStream& gpu, const Leaf& leaf) {
   return leaf.origin == Origin::kDevice && leaf.device == gpu.device->id().index();
 }
 
+// Note [Uploads in the caller's stream]
+// Beside a short step, a lane costs more than a small copy: the driver's code for copies and for
+// waits is cold, and memory that crosses streams needs events when it is freed. If the caller's
+// stream is idle, there is nothing for the copy to overlap with either. The outputs then come from
+// that stream's pool, and one kernel in it fills them from the staging block.
+
 // What to copy, and where to. Whoever makes one keeps the leaves' memory alive until
 // Transfer::reads_sources() is false.
 struct Request {
@@ -36,10 +42,18 @@ struct Request {
   Device* pin_results_for = nullptr;
   // Allocate from the pool of the caller's stream if that is idle. See Note [Which pool].
   bool prefer_callers_pool = false;
+  // The caller has found its stream idle, and outside a capture. A transfer that needs more than
+  // the caller's own staging takes this back. See Note [Uploads in the caller's stream].
+  bool in_callers_stream = false;
   // Null stands for fresh memory.
   std::shared_ptr<const OutputMemory> output_memory{};
   // It follows the scatter, and so finds each leaf in its output.
   std::shared_ptr<DeviceWork> device_work{};
+
+  // The one that staged bytes travel in.
+  c10::Stream staging_stream() const {
+    return in_callers_stream ? target.stream : target.device->stream(Lane::kFree);
+  }
 
   bool downloads() const {
     return !gpus.empty() && std::ranges::any_of(leaves, [](const Leaf& leaf) {

@@ -12,7 +12,9 @@ namespace mtc {
 Results::Results(const Request& request, const Layout& layout)
     : given_(request.output_memory), tensors_(request.leaves.size()) {
   const auto& [device, stream] = request.target;
-  if (!given_ && request.prefer_callers_pool && device->is_idle(stream)) {
+  if (request.in_callers_stream) {
+    fresh_ = FreshMemory(stream);
+  } else if (!given_ && request.prefer_callers_pool && device->is_idle(stream)) {
     fresh_ = FreshMemory(stream);
     allocate(request, layout);
     if (device->is_idle(stream)) {

@@ -6,11 +6,11 @@
 
 namespace mtc {
 
-Sender::Sender(const Request& request, const Layout& layout, StagingPool& pool, bool cheap)
+Sender::Sender(const Request& request, const Layout& layout, StagingPool& pool, Way way)
     : request_(&request),
       layout_(&layout),
       target_(request.target.device),
-      stager_(request, layout, pool, cheap) {}
+      stager_(request, layout, pool, way) {}
 
 void Sender::begin(const Producers& producers, Results& results, int threads) {
   const std::vector<Buffer>& buffers = layout_->buffers();
@@ -44,7 +44,7 @@ void Sender::begin(const Producers& producers, Results& results, int threads) {
   }
   stager_.plan(buffers_, threads);
   if (stager_.slices() > 0 && !target_->is_host()) {
-    use(*target_, Lane::kFree, producers);
+    use({.device = target_, .stream = request_->staging_stream()});
   }
 }
 
@@ -126,7 +126,7 @@ void Sender::finish() {
   try {
     for (UsedLane& used : lanes_) {
       const auto& [device, stream] = used.lane;
-      const bool marked = last_sent && stream == device->stream(Lane::kFree);
+      const bool marked = last_sent && stream == request_->staging_stream();
       if (!used.end) {
         used.end = marked ? last_sent : device->record(stream);
       }

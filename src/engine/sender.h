@@ -17,7 +17,7 @@ namespace mtc {
 // Moves one transfer's bytes. begin() and finish() run alone, and the stager works between them.
 class Sender {
  public:
-  Sender(const Request& request, const Layout& layout, StagingPool& pool, bool cheap);
+  Sender(const Request& request, const Layout& layout, StagingPool& pool, Way way);
 
   // Starts the copies that need no staging, and gives the rest to the stager.
   void begin(const Producers& producers, Results& results, int threads);
@@ -36,7 +36,8 @@ class Sender {
   bool reads_in_place() const { return reads_in_place_; }
 
  private:
-  // One of our lanes, or the caller's stream. See Note [Downloads].
+  // One of our lanes, or the caller's stream. See Note [Downloads] and
+  // Note [Uploads in the caller's stream].
   struct UsedLane {
     DeviceStream lane;
     EventPtr end;

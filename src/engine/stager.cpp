@@ -10,31 +10,24 @@ namespace {
 
 // What one thread fills at a time.
 constexpr int64_t kPartBytes = 256 * kKiB;
-// Scattered rows come slowly, and a step waits for them, so a few are shared out more finely.
-constexpr int64_t kBriefGatherPartBytes = 64 * kKiB;
 // A lone thread sends this much at a time, so that the bus works while it stages the rest.
 constexpr int64_t kEagerBytes = 192 * kKiB;
 // Streaming stores and the bus compete for memory, and hold both to three quarters of the wire.
 // Demoted ones do not, but it takes this many threads to make up for their cost.
 constexpr size_t kThreadsToDemote = 10;
 
-int64_t part_bytes_for(const LeafList& leaves) {
-  int64_t bytes = 0;
-  for (const Leaf& leaf : leaves) {
-    bytes += leaf.bytes;
-    if (leaf.rows == nullptr || bytes > kMaxBriefGatherBytes) {
-      return kPartBytes;
-    }
+Slices::Sizes sizes_for(const Request& request, int64_t block_bytes, Way way) {
+  if (way != Way::kGraph) {
+    const bool is_eager = way == Way::kAlone && !request.in_callers_stream;
+    return {.first_slice = block_bytes,
+            .slice = block_bytes,
+            .part = is_eager ? kEagerBytes : block_bytes};
   }
-  return kBriefGatherPartBytes;
-}
-
-Slices::Sizes sizes_for(const Request& request, int64_t block_bytes, bool cheap) {
   // Threads send a slice only once it is full, and the bus is idle until the first one is.
-  const bool starts_small = !cheap && !request.target.device->is_host();
+  const bool starts_small = !request.target.device->is_host();
   return {.first_slice = starts_small ? std::min(kMiB, block_bytes) : block_bytes,
           .slice = block_bytes,
-          .part = cheap ? kEagerBytes : part_bytes_for(request.leaves)};
+          .part = kPartBytes};
 }
 
 int64_t staged_end(const Span& span) {
@@ -47,13 +40,13 @@ intptr_t address(const std::byte* data) {
 
 }  // namespace
 
-Stager::Stager(const Request& request, const Layout& layout, StagingPool& pool, bool cheap)
+Stager::Stager(const Request& request, const Layout& layout, StagingPool& pool, Way way)
     : request_(&request),
       layout_(&layout),
       pool_(&pool),
       target_(request.target.device),
-      cheap_(cheap),
-      slices_(sizes_for(request, pool.block_bytes(), cheap)) {}
+      way_(way),
+      slices_(sizes_for(request, pool.block_bytes(), way)) {}
 
 void Stager::plan(std::span<std::byte* const> buffers, int threads) {
   buffers_ = buffers;
@@ -64,7 +57,7 @@ void Stager::plan(std::span<std::byte* const> buffers, int threads) {
 
 Stores Stager::stores_for(size_t threads) const {
   if (target_->is_host()) {
-    return cheap_ ? Stores::kCached : Stores::kStreaming;
+    return way_ == Way::kGraph ? Stores::kStreaming : Stores::kCached;
   }
   const bool demote = uses_pool() && threads >= kThreadsToDemote && can_demote();
   return demote ? Stores::kDemoted : Stores::kStreaming;
@@ -79,8 +72,9 @@ void Stager::find_memory(size_t slice) {
   }
 }
 
-void Stager::fill(size_t slice, size_t part) {
-  for (const Span& span : slices_.part(slice, part)) {
+void Stager::fill(size_t slice, size_t part, Share share) {
+  for (const Span& whole : slices_.part(slice, part)) {
+    const Span span = share.count == 1 ? whole : share_of(request_->leaves, *layout_, whole, share);
     std::byte* into =
         target_->is_host() ? target_of(span) : loads_[slice].memory() + span.staged_at;
     if (request_->file) {
@@ -101,14 +95,18 @@ void Stager::send_through(size_t slice, size_t part) {
                                      slices_.part(slice, part).end());
   load.unguarded = true;
   load.sent += unsent.size();
-  queue(unsent, load.memory());
+  if (request_->in_callers_stream) {
+    launch(unsent, load.memory());
+  } else {
+    queue(unsent, load.memory());
+  }
 }
 
 void Stager::send(size_t slice) {
   send_through(slice, parts(slice) - 1);
   Load& load = loads_[slice];
   if (load.block) {
-    EventPtr sent = target_->record(target_->stream(Lane::kFree));
+    EventPtr sent = target_->record(request_->staging_stream());
     if (slices_.size() == 1) {
       only_slice_sent_ = sent;
     }
@@ -120,10 +118,23 @@ void Stager::send(size_t slice) {
 void Stager::release(size_t slice) noexcept {
   Load& load = loads_[slice];
   if (load.unguarded) {
-    target_->drain(target_->stream(Lane::kFree));
+    target_->drain(request_->staging_stream());
   }
   load.block.reset();
   load.pageable = std::vector<std::byte>();
+}
+
+void Stager::launch(std::span<const Span> spans, const std::byte* memory) const {
+  c10::SmallVector<Range, 8> ranges;
+  for (const Span& span : spans) {
+    ranges.push_back({.from = memory + span.staged_at,
+                      .into = target_of(span),
+                      .bytes = static_cast<uint32_t>(span.bytes),
+                      .zeros = 0});
+  }
+  if (!ranges.empty()) {
+    target_->copy_ranges(ranges, request_->staging_stream());
+  }
 }
 
 // At most one copy for each buffer. See Note [Joined copies].

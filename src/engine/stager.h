@@ -17,13 +17,21 @@ namespace mtc {
 // after another from one block, and staging spaces them by the same granule. One copy then fills
 // them all. What lies between two of them is the rest of the first one's granule, which it owns.
 
-// The bytes that the CPU copies: into a host target, or through staging memory to the free lane.
+// Who takes a transfer through its stages.
+enum class Way : uint8_t {
+  kGraph,
+  // The caller, as waking a thread would take about as long as the work.
+  kAlone,
+  // The caller, with help in the filling. See Note [Shared gathers].
+  kShared,
+};
+
+// The bytes that the CPU copies: into a host target, or through staging memory to the device.
 // The bus wants few, large copies, and the first of them soon. So a slice, which crosses in one
 // copy, is cut into parts that threads fill together.
 class Stager {
  public:
-  // `cheap` is for a transfer that one thread sends from its cache.
-  Stager(const Request& request, const Layout& layout, StagingPool& pool, bool cheap);
+  Stager(const Request& request, const Layout& layout, StagingPool& pool, Way way);
 
   void add(uint32_t buffer) { slices_.add(request_->leaves, *layout_, buffer); }
   // Follows the last add(). `buffers` has the address of each of the layout's buffers.
@@ -34,9 +42,9 @@ class Stager {
   size_t parts(size_t slice) const { return slices_.parts(slice); }
 
   // Each slice passes through these in order. Threads may work on different slices at once, and
-  // fill different parts of one.
+  // fill different parts of one, or different shares of a part.
   void find_memory(size_t slice);
-  void fill(size_t slice, size_t part);
+  void fill(size_t slice, size_t part, Share share);
   // Optional. Starts the copy of all up to the end of this part, which must have been filled.
   void send_through(size_t slice, size_t part);
   void send(size_t slice);
@@ -61,13 +69,14 @@ class Stager {
 
   Stores stores_for(size_t threads) const;
   std::byte* target_of(const Span& span) const { return buffers_[span.buffer] + span.offset; }
+  void launch(std::span<const Span> spans, const std::byte* memory) const;
   void queue(std::span<const Span> spans, const std::byte* memory) const;
 
   const Request* request_;
   const Layout* layout_;
   StagingPool* pool_;
   Device* target_;
-  bool cheap_;
+  Way way_;
   Stores stores_ = Stores::kStreaming;
   Slices slices_;
   std::span<std::byte* const> buffers_;

@@ -37,6 +37,42 @@ bool is_cheap_to_plan(const Request& request) {
   return quick || handled_bytes(request) <= kCheapBytes;
 }
 
+// A share has a piece of every column. See Note [Shared gathers].
+size_t shares_for(const Request& request) {
+  constexpr int64_t kBytesLikeOneMiss = 512;
+  constexpr int64_t kWorthWaking = 2 * kMiB;
+  constexpr int64_t kShareBytes = 64 * kKiB;
+  int64_t bytes = 0;
+  int64_t rows = 0;
+  for (const Leaf& leaf : request.leaves) {
+    if (leaf.rows == nullptr) {
+      return 1;
+    }
+    bytes += leaf.bytes;
+    rows += request.leaves.sizes(leaf)[0];
+  }
+  const int64_t work = bytes + (rows * kBytesLikeOneMiss);
+  const bool pays = work > kWorthWaking && bytes <= kMaxBriefGatherBytes;
+  return pays ? work / kShareBytes : 1;
+}
+
+Way way_for(const Request& request, bool plans_cheaply, size_t shares) {
+  if (shares > 1) {
+    return Way::kShared;
+  }
+  return plans_cheaply && handled_bytes(request) <= kCheapBytes ? Way::kAlone : Way::kGraph;
+}
+
+// The caller's stream serves only where staging is all that has to be done.
+const Request& with_its_stream(Request& request, Way way) {
+  const auto staged = [](const Leaf& leaf) { return leaf.origin == Origin::kHost; };
+  request.in_callers_stream =
+      request.in_callers_stream && way != Way::kGraph && request.options.pinned_staging &&
+      !request.options.independent && !request.device_work && !request.output_memory &&
+      request.target.device->kernels_read_staging() && std::ranges::all_of(request.leaves, staged);
+  return request;
+}
+
 // A copy to pageable memory holds its thread until the work before it is done.
 bool would_wait_for_gpu(const Request& request) {
   const auto busy = [](const DeviceStream& gpu) { return !gpu.device->is_idle(gpu.stream); };
@@ -51,8 +87,9 @@ Transfer::Transfer(Request request, StagingPool& pool, int64_t room_aside)
       producers_(request_),
       plans_cheaply_(!producers_.gates_host() && is_cheap_to_plan(request_) &&
                      !would_wait_for_gpu(request_)),
-      cheap_(plans_cheaply_ && handled_bytes(request_) <= kCheapBytes),
-      sender_(request_, layout_, pool, cheap_) {
+      shares_(plans_cheaply_ ? shares_for(request_) : 1),
+      way_(way_for(request_, plans_cheaply_, shares_)),
+      sender_(with_its_stream(request_, way_), layout_, pool, way_) {
   // Only the caller's own thread can be sure that its stream is not being captured.
   request_.prefer_callers_pool &= plans_cheaply_ || request_.file != nullptr;
   if (request_.downloads()) {
@@ -135,10 +172,10 @@ void Transfer::find_memory(size_t slice) noexcept {
   attempt([&] { sender_.stager().find_memory(slice); });
 }
 
-void Transfer::stage(size_t slice, size_t part) noexcept {
+void Transfer::stage(size_t slice, size_t part, Share share) noexcept {
   attempt([&] {
     const TraceRange range("mtc_loader::stage");
-    sender_.stager().fill(slice, part);
+    sender_.stager().fill(slice, part, share);
   });
 }
 
@@ -161,7 +198,7 @@ void Transfer::make_tensors(size_t group) noexcept {
 }
 
 // The bus works on each part while the next is staged, and on the last while the tensors are made.
-void Transfer::run_alone(Deadline deadline) noexcept {
+void Transfer::run_alone(Deadline deadline, Gatherers* gatherers) noexcept {
   std::unique_ptr<Device::Visit> visit;
   attempt([&] { visit = request_.target.device->visit(); });
   if (slices_run_alone_ == 0) {
@@ -171,7 +208,12 @@ void Transfer::run_alone(Deadline deadline) noexcept {
     const size_t slice = slices_run_alone_++;
     find_memory(slice);
     for (size_t part = 0; part < parts(slice); ++part) {
-      stage(slice, part);
+      if (gatherers != nullptr && shares_ > 1) {
+        gatherers->run(
+            shares_, [&](size_t share) { stage(slice, part, {.index = share, .count = shares_}); });
+      } else {
+        stage(slice, part);
+      }
       attempt([&] { sender_.stager().send_through(slice, part); });
     }
     send(slice);

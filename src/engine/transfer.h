@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "device/backoff.h"
+#include "engine/gatherers.h"
 #include "engine/producers.h"
 #include "engine/request.h"
 #include "engine/results.h"
@@ -29,8 +30,10 @@ class Transfer {
   // Runs on the caller's thread, whose streams it captures. A download may take so much GPU memory.
   Transfer(Request request, StagingPool& pool, int64_t room_aside);
 
-  // Whether waking a thread would take about as long as the work.
-  bool cheap() const { return cheap_; }
+  // Whether the caller runs all of its stages.
+  bool cheap() const { return way_ != Way::kGraph; }
+  // See Note [Uploads in the caller's stream].
+  bool in_callers_stream() const { return request_.in_callers_stream; }
   // Whether plan() is, so that the caller need not leave it to another thread.
   bool plans_cheaply() const { return plans_cheaply_; }
   // Whether plan() queues work in the caller's stream, and so must run inside the caller's call.
@@ -59,7 +62,7 @@ class Transfer {
   // For each slice, in this order. Threads may stage different parts at once. After a failure, a
   // slice that has not begun may be left out.
   void find_memory(size_t slice) noexcept;
-  void stage(size_t slice, size_t part) noexcept;
+  void stage(size_t slice, size_t part, Share share = {}) noexcept;
   void send(size_t slice) noexcept;
 
   // Threads may make different groups at once.
@@ -71,7 +74,8 @@ class Transfer {
   void finish() noexcept;
 
   // Runs every stage on the calling thread. Past the deadline, it pauses between two slices.
-  void run_alone(Deadline deadline) noexcept;
+  // The gatherers help only with a table's rows.
+  void run_alone(Deadline deadline, Gatherers* gatherers = nullptr) noexcept;
   // True for one caller after each pause, who must call run_alone() again.
   bool resume() { return paused_.exchange(false); }
 
@@ -98,7 +102,8 @@ class Transfer {
   Request request_;
   Producers producers_;
   bool plans_cheaply_;
-  bool cheap_;
+  size_t shares_;
+  Way way_;
   bool needs_caller_ = false;
   int64_t bytes_aside_ = 0;
   Layout layout_;

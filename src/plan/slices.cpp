@@ -5,6 +5,30 @@
 #include "plan/limits.h"
 
 namespace mtc {
+namespace {
+
+uint32_t first_leaf_past(const LeafList& leaves, const Layout& layout, uint32_t leaf,
+                         int64_t offset) {
+  while (leaf != kNoLeaf && layout.place(leaf).offset + leaves[leaf].bytes <= offset) {
+    leaf = layout.place(leaf).next_leaf;
+  }
+  return leaf;
+}
+
+}  // namespace
+
+Span share_of(const LeafList& leaves, const Layout& layout, const Span& span, Share share) {
+  const auto bound = [&](size_t index) {
+    const auto exact = static_cast<int64_t>(span.bytes * index / share.count);
+    return std::min(round_up(exact, kCacheLine), span.bytes);
+  };
+  const int64_t begin = bound(share.index);
+  return {.buffer = span.buffer,
+          .first_leaf = first_leaf_past(leaves, layout, span.first_leaf, span.offset + begin),
+          .offset = span.offset + begin,
+          .bytes = bound(share.index + 1) - begin,
+          .staged_at = span.staged_at + begin};
+}
 
 void Slices::add(const LeafList& leaves, const Layout& layout, uint32_t buffer) {
   const int64_t total = layout.buffers()[buffer].bytes;
@@ -21,9 +45,7 @@ void Slices::add(const LeafList& leaves, const Layout& layout, uint32_t buffer) 
     if (used_ == 0 || used_ - spans_[first_spans_.back()].staged_at >= sizes_.part) {
       first_spans_.push_back(spans_.size());
     }
-    while (leaf != kNoLeaf && layout.place(leaf).offset + leaves[leaf].bytes <= offset) {
-      leaf = layout.place(leaf).next_leaf;
-    }
+    leaf = first_leaf_past(leaves, layout, leaf, offset);
     spans_.push_back({.buffer = buffer,
                       .first_leaf = leaf,
                       .offset = offset,

@@ -23,6 +23,15 @@ struct Span {
   int64_t staged_at;
 };
 
+// One of `count` about equal pieces.
+struct Share {
+  size_t index = 0;
+  size_t count = 1;
+};
+
+// It may be empty. Two shares of a span have no cache line in common.
+Span share_of(const LeafList& leaves, const Layout& layout, const Span& span, Share share);
+
 // Cuts buffers into slices: runs of spans that fit one staging block. In a slice, the spans of
 // one buffer are adjacent, and each buffer starts on a granule. A part is a run of one slice's
 // spans that is worth a thread's while.

@@ -68,6 +68,7 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
                   .file = std::move(file),
                   .settled = circumstances.settled,
                   .inference_mode = circumstances.inference_mode,
+                  .in_callers_stream = circumstances.stream_is_idle,
                   .output_memory = std::move(walk.output_memory),
                   .device_work = std::move(walk.device_work)};
   request.prefer_callers_pool = request.file || (spec.options.independent && !prefetching);
@@ -90,7 +91,7 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
 }
 
 Copy::~Copy() {
-  if (transfer_->reached(Phase::kDone) || (taken_ && !transfer_->reads_sources())) {
+  if ((taken_ && !transfer_->reads_sources()) || transfer_->reached(Phase::kDone)) {
     transfer_->take_results();
     return;
   }
@@ -276,12 +277,7 @@ void Copy::await_handover() {
   }
 }
 
-py::object Copy::take() {
-  if (taken_) {
-    throw std::logic_error("the result has been taken already");
-  }
-  await_handover();
-  const DeviceStream consumer = current_stream_of(*start_.device);
+void Copy::order_before(const DeviceStream& consumer) {
   // Timing the wait for a small batch would take as long as the wait.
   const bool timed = tally_.bytes >= kMiB && !transfer_->reached(Phase::kDone);
   StopwatchPtr watch = timed ? consumer.device->start_stopwatch(consumer.stream) : nullptr;
@@ -297,6 +293,17 @@ py::object Copy::take() {
     }
   }
   hand_to(consumer, consumer.device->tracks_use());
+}
+
+py::object Copy::take() {
+  if (taken_) {
+    throw std::logic_error("the result has been taken already");
+  }
+  await_handover();
+  const DeviceStream consumer = current_stream_of(*start_.device);
+  if (!in_callers_stream() || consumer.stream != start_.stream) {
+    order_before(consumer);
+  }
   build();
   taken_ = true;
   results_.reset();

@@ -18,6 +18,8 @@ struct Circumstances {
   bool settled = false;
   // This process has initialised CUDA, and did not inherit that through a fork.
   bool cuda_in_use = false;
+  // See Note [Uploads in the caller's stream].
+  bool stream_is_idle = false;
   bool pin_results = false;
   // The result is the batch as it was before a worker packed it.
   bool restore = false;
@@ -59,6 +61,7 @@ class Copy {
   bool release_sources(bool wait);
 
   bool inherited() const;
+  bool in_callers_stream() const { return transfer_->in_callers_stream(); }
   Device& target() const { return *start_.device; }
   const py::object& device() const { return rebuild_for_; }
   const py::frozenset& exclude() const { return exclude_; }
@@ -74,6 +77,7 @@ class Copy {
   void await_values();
   Results& results();
   void build();
+  void order_before(const DeviceStream& consumer);
   void note_late_work(const DeviceStream& consumer);
   py::object get_after_late_work(const DeviceStream& consumer);
   // Without `tracked`, the outputs move, so the consumer's stream must be ordered after the copy.

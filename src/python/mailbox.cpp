@@ -92,11 +92,12 @@ void Mailbox::pull_with_tap(py::handle owner) {
     return;
   }
   const py::object iterator = owner.attr("feed").attr("tapped");
+  const bool stream_is_idle = tap->finds_stream_idle();
   // Python code runs in these steps, and may halt the mailbox.
   while (coasting_ && may_pull()) {
     const std::shared_ptr<Entry> entry = begin_pull();
     entry->read_from(iterator);
-    if (!coasting_ || !tap->start_copy(*entry) || !coasting_) {
+    if (!coasting_ || !tap->start_copy(*entry, stream_is_idle) || !coasting_) {
       coasting_ = false;
       return;
     }
@@ -172,8 +173,9 @@ py::object Mailbox::deliver(py::handle owner) {
   count(*entry, copy);
   last_late_work_ =
       late_since == kNever ? Clock::duration() : delivered_at_ - late_since - held_back;
-  // What a transform returns may be of any size.
-  pacer_.count_delivery(finisher_ && finisher_->has_transformed() ? kMiB : copy.tally().bytes);
+  // What a transform returns may be of any size. The stream's own memory is reused at once.
+  const int64_t held = copy.in_callers_stream() ? 0 : copy.tally().bytes;
+  pacer_.count_delivery(finisher_ && finisher_->has_transformed() ? kMiB : held);
   coasting_ &= copy.tally().bytes <= (tap_ && tap_->gathers() ? kMaxBriefGatherBytes : kMiB);
   return batch;
 }

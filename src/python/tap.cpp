@@ -22,12 +22,18 @@ Tap::Modes Tap::modes_now() const {
           .stream = device_for(spec_.destination.device).current_stream()};
 }
 
-bool Tap::start_copy(Entry& entry) const {
+bool Tap::finds_stream_idle() const {
+  Device& device = device_for(spec_.destination.device);
+  return !device.is_capturing(modes_.stream) && device.is_idle(modes_.stream);
+}
+
+bool Tap::start_copy(Entry& entry, bool stream_is_idle) const {
   if (entry.ended || !entry.error.is_none()) {
     return false;
   }
   entry.start_copy([&] {
-    return CopyPtr(new Copy(walk_batch(entry.batch, spec_), spec_, {.settled = settled_}));
+    return CopyPtr(new Copy(walk_batch(entry.batch, spec_), spec_,
+                            {.settled = settled_, .stream_is_idle = stream_is_idle}));
   });
   if (!entry.error.is_none()) {
     return false;

@@ -18,8 +18,10 @@ class Tap {
   double longest_pull() const { return longest_pull_; }
   bool gathers() const { return gathers_; }
 
+  // Before a round of pulls. See Note [Uploads in the caller's stream].
+  bool finds_stream_idle() const;
   // Follows Entry::read_from(). Returns whether the entry is ready to be posted.
-  bool start_copy(Entry& entry) const;
+  bool start_copy(Entry& entry, bool stream_is_idle) const;
 
  private:
   struct Modes {

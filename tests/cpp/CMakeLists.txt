@@ -8,6 +8,7 @@ FetchContent_MakeAvailable(GTest)
 
 add_executable(mtc_tests
   block_test.cpp
+  callers_stream_test.cpp
   cast_test.cpp
   download_test.cpp
   failure_test.cpp
@@ -15,6 +16,7 @@ add_executable(mtc_tests
   flow_test.cpp
   placer_test.cpp
   plan_test.cpp
+  rows_test.cpp
   seams_test.cpp
   slot_file_test.cpp
   tensor_maker_test.cpp

@@ -68,6 +68,7 @@ class FakeGpu final : public Device {
   bool is_host() const override { return false; }
   c10::Stream stream(Lane lane) override { return stream_number(lane == Lane::kFree ? 1 : 2); }
   c10::Stream current_stream() override { return stream_number(0); }
+  bool kernels_read_staging() const override { return true; }
   bool is_capturing(c10::Stream /*stream*/) override { return false; }
   bool is_idle(c10::Stream stream) override;
   EventPtr record(c10::Stream stream) override;

@@ -41,7 +41,9 @@ c10::Stream new_stream(c10::DeviceIndex device) {
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(c10::DeviceIndex index)
-      : index_(index), lanes_{new_stream(index), new_stream(index), new_stream(index)} {}
+      : index_(index),
+        lanes_{new_stream(index), new_stream(index), new_stream(index)},
+        kernels_read_staging_(can_read_staging_memory(index)) {}
 
   c10::Device id() const override { return {c10::kCUDA, index_}; }
   bool is_host() const override { return false; }
@@ -144,6 +146,8 @@ class CudaDevice final : public Device {
     return allocate_staging_memory(bytes);
   }
 
+  bool kernels_read_staging() const override { return kernels_read_staging_; }
+
   c10::Storage allocate_pinned_result(int64_t bytes) override {
     const Scope scope(index_);
     return new_storage(bytes, at::detail::getCUDAHooks().getPinnedMemoryAllocator());
@@ -187,6 +191,7 @@ class CudaDevice final : public Device {
 
   c10::DeviceIndex index_;
   std::array<c10::Stream, 3> lanes_;
+  bool kernels_read_staging_;
   EventCache events_{cudaEventDisableTiming};
   EventCache timed_events_{cudaEventDefault};
 };

@@ -34,7 +34,8 @@ class HugePages {
     void* data = mapping_;
     size_t room = mapped_bytes_;
     touch(static_cast<std::byte*>(std::align(kHugePage, bytes, data, room)), bytes);
-    if (cudaHostRegister(data, bytes, cudaHostRegisterPortable) == cudaSuccess) {
+    if (cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped) ==
+        cudaSuccess) {
       locked_ = data;
     } else {
       forget_error();
@@ -90,6 +91,13 @@ c10::DataPtr allocate_staging_memory(int64_t bytes) {
   void* data = nullptr;
   check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable), "allocate pinned staging memory");
   return {data, data, [](void* block) { cudaFreeHost(block); }, c10::kCPU};
+}
+
+bool can_read_staging_memory(c10::DeviceIndex device) {
+  int can = 0;
+  check(cudaDeviceGetAttribute(&can, cudaDevAttrCanUseHostPointerForRegisteredMem, device),
+        "read a device's attributes");
+  return can != 0;
 }
 
 }  // namespace mtc::cuda

@@ -1,0 +1,112 @@
+"""Where the step's stream is idle, a round of small batches is uploaded in that stream."""
+
+import time
+
+import pytest
+import torch
+from support import MIB, assert_same, by_to, stall
+from torch.utils.data import DataLoader, TensorDataset
+
+from mtc_loader import Prefetcher
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _no_thread_for_lists(monkeypatch):
+    monkeypatch.setattr("mtc_loader._prefetch.readers._WAKING_SECONDS", 3600)
+    stall(milliseconds=1)
+
+
+def small_batches(count=24):
+    sizes = (1, 0, 4097, MIB // 8 + 3)
+    return [[torch.rand(size) for size in sizes] + [torch.tensor(k)] for k in range(count)]
+
+
+def pool_of(tensor):
+    for segment in torch.cuda.memory_snapshot():
+        if 0 <= tensor.data_ptr() - segment["address"] < segment["total_size"]:
+            return segment["stream"]
+    return None
+
+
+def after_idle_steps(batches, count):
+    return [torch.cuda.synchronize() or next(batches) for _ in range(count)]
+
+
+@pytest.mark.parametrize("is_default", [True, False])
+def test_the_memory_of_an_idle_stream_is_used(is_default):
+    source = small_batches()
+    stream = torch.cuda.default_stream() if is_default else torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        seen = after_idle_steps(iter(Prefetcher(source, "cuda")), len(source))
+        assert_same(seen, by_to(source, "cuda"))
+    assert {pool_of(batch[0]) for batch in seen[3:]} == {stream.cuda_stream}
+
+
+def test_an_upload_does_not_queue_behind_a_busy_step():
+    source = small_batches()
+    batches = iter(Prefetcher(source, "cuda"))
+    after_idle_steps(batches, 6)
+    stall(milliseconds=1000)
+    batch = next(batches)
+    assert pool_of(batch[0]) != torch.cuda.current_stream().cuda_stream
+    assert_same(batch, by_to(source[6], "cuda"))
+
+
+def test_a_batch_that_another_stream_takes_waits_for_its_upload_and_outlasts_that_step():
+    class Stalling:
+        def to(self, *_, **__):
+            stall(milliseconds=100)  # After the stream was found idle.
+
+    source, side = [[torch.full((999,), float(k))] for k in range(24)], torch.cuda.Stream()
+    source[7].append(Stalling())
+    batches = iter(Prefetcher(source, "cuda"))
+    after_idle_steps(batches, 7)[0][0].clone()
+    with torch.cuda.stream(side):
+        first = next(batches)[0].clone()
+        batch = next(batches)[0]
+        stall()
+        second = batch.clone()
+    del batch
+    torch.cuda.current_stream().synchronize()
+    others = [torch.zeros(999, device="cuda") for _ in range(64)]
+    torch.cuda.synchronize()
+    assert [first.unique().tolist(), second.unique().tolist()] == [[7], [8]]
+    assert not any(each.any() for each in others)
+
+
+def test_a_round_inside_a_capture_is_no_part_of_the_graph():
+    def indices():
+        for row in range(24):
+            time.sleep(0.2 * (row == 7))  # A capture cannot wait for the upload before this one.
+            yield [row]
+
+    source = DataLoader(TensorDataset(torch.arange(24)), batch_sampler=indices())
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        batches = iter(Prefetcher(source, "cuda"))
+        seen = after_idle_steps(batches, 6)
+        scratch = seen[1][0] + 1
+        with torch.cuda.graph(graph, stream=stream):
+            scratch.add_(1)
+            seen.append(next(batches))
+        assert [int(batch[0]) for batch in (*seen, *batches)] == list(range(24))
+
+
+@pytest.mark.parametrize("rows", [100, 2500, 15000])
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_tables_batches_are_right_beside_idle_and_busy_steps(rows, dtype):
+    table = TensorDataset(torch.rand(14 * rows + 5, 64), torch.arange(14 * rows + 5))
+    torch.manual_seed(0)
+    expected, seen = torch.cat(list(DataLoader(range(len(table)), rows, True))), []
+    torch.manual_seed(0)
+    for index, batch in enumerate(Prefetcher(DataLoader(table, rows, True), "cuda", dtype=dtype)):
+        if index % 7 == 5:
+            stall(milliseconds=20)
+        seen.append([tensor.clone() for tensor in batch])
+        if index % 7 < 5:
+            torch.cuda.synchronize()
+    values, numbers = (torch.cat(column).cpu() for column in zip(*seen, strict=True))
+    assert torch.equal(numbers, expected)
+    assert torch.equal(values, table.tensors[0][expected].to(dtype))
