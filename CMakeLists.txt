@@ -106,6 +106,7 @@ if(MTC_EXTENSION)
     src/python/pacer.cpp
     src/python/pairing.cpp
     src/python/prefetch_bindings.cpp
+    src/python/received_memory.cpp
     src/python/record.cpp
     src/python/rest.cpp
     src/python/rows.cpp

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .._compat import is_unpatched, loaded
+from .._extension import _C
 
 _MOST_BYTES_BY_VALUE = 32 * 1024
 _GRAPH_CLASSES = ("Batch", "Data", "HeteroData")
@@ -48,7 +49,7 @@ class _Pickler(ForkingPickler):
         storage = tensor.untyped_storage()
         memory = self._memories.setdefault(id(storage), _Memory(storage))
         place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        return _rebuild, (tensor.dtype, memory, *place)
+        return _rebuild, (memory, tensor.dtype, *place)
 
 
 def _goes_by_value(tensor: torch.Tensor) -> bool:
@@ -62,12 +63,12 @@ def _goes_by_value(tensor: torch.Tensor) -> bool:
     return fits and not tensor.is_shared()
 
 
-def _rebuild_storage(data: bytes) -> torch.UntypedStorage:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8).untyped_storage()
+def _rebuild_storage(data: bytes) -> _C.ReceivedMemory:
+    return _C.ReceivedMemory(data)
 
 
-def _rebuild(dtype: torch.dtype, *place: Any) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(*place)
+def _rebuild(memory: _C.ReceivedMemory, *place: Any) -> torch.Tensor:
+    return memory.view(*place)
 
 
 def _is_stock_graph_batch(cls: Any) -> bool:

@@ -10,6 +10,7 @@
 #include "python/hand_off.h"
 #include "python/out.h"
 #include "python/prefetch_bindings.h"
+#include "python/received_memory.h"
 #include "python/record.h"
 #include "python/rows.h"
 #include "python/runtime.h"
@@ -114,6 +115,10 @@ void bind_copy(py::module_& module) {
 }
 
 void bind_hand_off(py::module_& module) {
+  py::class_<ReceivedMemory>(module, "ReceivedMemory", py::module_local())
+      .def(py::init<std::string_view>())
+      .def("view", &ReceivedMemory::view);
+
   py::class_<Slot, std::shared_ptr<Slot>>(module, "Slot", py::module_local())
       .def("ticket",
            [](const Slot& slot) { return py::make_tuple(slot.ticket().slot, slot.ticket().owner); })
