@@ -107,7 +107,13 @@ class Readings:
 
 class Tap:
     def __init__(
-        self, spec: Spec, settled: bool, longest_pull: float, gathers: bool, /
+        self,
+        spec: Spec,
+        settled: bool,
+        longest_pull: float,
+        gathers: bool,
+        runs_users_code: bool,
+        /,
     ) -> None: ...
 
 class Totals:

@@ -50,19 +50,21 @@ def run(request):
     return lambda script: run_script(head + textwrap.dedent(script), "cuda:0", **environment)
 
 
-def test_small_batches_are_right_as_the_steps_stream_turns_idle_and_busy(run):
+def test_small_batches_are_right_as_the_steps_stream_turns_idle_and_busy_and_changes(run):
     run("""
         table = torch.utils.data.TensorDataset(torch.arange(40.0 * 999))
-        seen = torch.empty(40, 999, device=device)
+        seen, side = torch.empty(40, 999, device=device), torch.cuda.Stream()
         batches = iter(Prefetcher(torch.utils.data.DataLoader(table, 999), device))
         for index, into in enumerate(seen):
             with scope() if index % 2 else contextlib.nullcontext():
-                (batch,) = next(batches)
-            if index % 8 > 5:
-                stall(milliseconds=20)
-            into.copy_(batch)
+                with torch.cuda.stream(side if index % 5 == 4 else None):
+                    (batch,) = next(batches)
+                    if index % 8 > 5:
+                        stall(milliseconds=20)
+                    into.copy_(batch)
             if index % 8 < 6:
                 torch.cuda.synchronize()
+        torch.cuda.synchronize()
         assert torch.equal(seen.cpu().flatten(), table.tensors[0])
     """)
 

@@ -54,14 +54,16 @@ def test_an_upload_does_not_queue_behind_a_busy_step():
     assert_same(batch, by_to(source[6], "cuda"))
 
 
-def test_a_batch_that_another_stream_takes_waits_for_its_upload_and_outlasts_that_step():
-    class Stalling:
-        def to(self, *_, **__):
-            stall(milliseconds=100)  # After the stream was found idle.
+@pytest.mark.parametrize("options", [{}, {"transform": list}])
+def test_a_batch_that_another_stream_takes_waits_for_its_upload_and_outlasts_that_step(options):
+    def indices():
+        for row in range(24):
+            if row == 7:
+                stall(milliseconds=100)  # After the stream was found idle.
+            yield [row]
 
-    source, side = [[torch.full((999,), float(k))] for k in range(24)], torch.cuda.Stream()
-    source[7].append(Stalling())
-    batches = iter(Prefetcher(source, "cuda"))
+    table, side = TensorDataset(torch.arange(24.0)[:, None].repeat(1, 999)), torch.cuda.Stream()
+    batches = iter(Prefetcher(DataLoader(table, batch_sampler=indices()), "cuda", **options))
     after_idle_steps(batches, 7)[0][0].clone()
     with torch.cuda.stream(side):
         first = next(batches)[0].clone()
@@ -74,6 +76,29 @@ def test_a_batch_that_another_stream_takes_waits_for_its_upload_and_outlasts_tha
     torch.cuda.synchronize()
     assert [first.unique().tolist(), second.unique().tolist()] == [[7], [8]]
     assert not any(each.any() for each in others)
+
+
+@pytest.mark.parametrize("by_sampler", [False, True])
+def test_pinned_memory_is_read_after_a_copy_that_was_queued_during_the_round(by_sampler):
+    pinned, sevens = torch.zeros(12, pin_memory=True), torch.full((12,), 7.0, device="cuda")
+
+    class Filling:
+        def to(self, *_, **__):
+            stall(milliseconds=100)
+            pinned.copy_(sevens, non_blocking=True)
+
+    def indices():
+        for row in range(12):
+            if row == 7:
+                Filling().to()
+            yield [row]
+
+    source = [[pinned[row : row + 1]] for row in range(12)]
+    source[7].append(Filling())
+    if by_sampler:
+        source = DataLoader(TensorDataset(pinned), batch_sampler=indices())
+    seen = after_idle_steps(iter(Prefetcher(source, "cuda")), 12)
+    assert [batch[0].item() for batch in seen[7:]] == [7] * 5
 
 
 def test_a_round_inside_a_capture_is_no_part_of_the_graph():

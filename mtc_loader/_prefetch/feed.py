@@ -98,7 +98,8 @@ class Feed:
         self.tapped = self.iterator if self.table is None else self.table.batches(self.iterator)
         if self.tapped is None:
             return None
-        return _C.Tap(self._spec, self._pins, longest_pull, self.table is not None)
+        runs_users_code = self.table is not None and not self.table.has_stock_sampler
+        return _C.Tap(self._spec, self._pins, longest_pull, self.table is not None, runs_users_code)
 
     def pull(self) -> _C.Entry | None:
         """The entry to post next. None at the end, and where the wait was abandoned.

@@ -10,6 +10,7 @@ from torch.utils.data import (
     BatchSampler,
     DataLoader,
     RandomSampler,
+    SequentialSampler,
     Subset,
     TensorDataset,
     default_collate,
@@ -38,6 +39,7 @@ class Table:
         self._dataset = dataset
         self._is_ours_alone = is_ours_alone
         self._shuffle: Shuffle | None = None
+        self.has_stock_sampler = False
         #: Whether the last fetch left the rows to the engine.
         self.has_gathered = False
 
@@ -51,6 +53,7 @@ class Table:
 
     def index_batches(self, batcher: BatchSampler) -> Iterator[list[int]]:
         self._shuffle = Shuffle(batcher)
+        self.has_stock_sampler = type(batcher.sampler) in (RandomSampler, SequentialSampler)
         return self._shuffle.batches()
 
     def batches(self, iterator: Any) -> Iterator[Any] | None:

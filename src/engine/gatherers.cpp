@@ -10,8 +10,8 @@
 namespace mtc {
 namespace {
 
-// Batches are pulled several in a row, about this far apart.
-constexpr auto kLinger = std::chrono::microseconds(50);
+// Batches are pulled several in a row, less than this far apart.
+constexpr auto kLinger = std::chrono::microseconds(100);
 
 }  // namespace
 

@@ -40,7 +40,6 @@ bool is_cheap_to_plan(const Request& request) {
 // A share has a piece of every column. See Note [Shared gathers].
 size_t shares_for(const Request& request) {
   constexpr int64_t kBytesLikeOneMiss = 512;
-  constexpr int64_t kWorthWaking = 2 * kMiB;
   constexpr int64_t kShareBytes = 64 * kKiB;
   int64_t bytes = 0;
   int64_t rows = 0;
@@ -52,7 +51,7 @@ size_t shares_for(const Request& request) {
     rows += request.leaves.sizes(leaf)[0];
   }
   const int64_t work = bytes + (rows * kBytesLikeOneMiss);
-  const bool pays = work > kWorthWaking && bytes <= kMaxBriefGatherBytes;
+  const bool pays = work > kCheapBytes && bytes <= kMaxBriefGatherBytes;
   return pays ? work / kShareBytes : 1;
 }
 

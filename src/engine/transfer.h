@@ -90,6 +90,7 @@ class Transfer {
   Results take_results() { return std::move(results_); }
   // From kSent on.
   void make_wait(const DeviceStream& consumer) const { sender_.make_wait(consumer); }
+  EventPtr end_in_callers_stream() const { return in_callers_stream() ? sender_.end() : nullptr; }
   Clock::duration staging_time() const { return sent_at_ - planned_at_; }
 
  private:

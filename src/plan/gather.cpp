@@ -109,9 +109,8 @@ void gather_strided(const Loops& loops, const std::byte* data, int64_t begin, in
   }
 }
 
-// A row is read once, so neither it nor its copy should push the step's data out of the caches.
 void gather_rows(const LeafList& leaves, const Leaf& leaf, int64_t begin, int64_t end,
-                 std::byte* into, Stores stores) {
+                 std::byte* into) {
   constexpr int64_t kMostPrefetched = 512;
   const Loops loops = loops_over(leaves, leaf);
   const int64_t count = leaves.sizes(leaf)[0];
@@ -119,30 +118,24 @@ void gather_rows(const LeafList& leaves, const Leaf& leaf, int64_t begin, int64_
   const int64_t row_bytes = leaf.bytes / count;
   const int64_t ahead = row_bytes <= kCacheLine ? 32 : 12;
   const int64_t last = (end - 1) / row_bytes;
-  const bool streams =
-      stores != Stores::kCached &&
-      (reinterpret_cast<intptr_t>(into) | row_bytes | begin | end) % kShortUnit == 0;
   int64_t skip = begin % row_bytes;
   for (int64_t row = begin / row_bytes, later = row, left = end - begin; left > 0; ++row) {
     for (; later <= std::min(row + ahead, last); ++later) {
       for (int64_t at = 0; at < std::min(loops.run_bytes, kMostPrefetched); at += kCacheLine) {
-        __builtin_prefetch(leaf.data + (leaf.rows[later] * step) + at, 0, 0);
+        __builtin_prefetch(leaf.data + (leaf.rows[later] * step) + at);
       }
     }
     const std::byte* from = leaf.data + (leaf.rows[row] * step);
     const int64_t bytes = std::min(left, row_bytes - skip);
-    if (loops.run_bytes != row_bytes) {
-      gather_strided(loops, from, skip, skip + bytes, into);
-    } else if (streams) {
-      stream_short(into, from + skip, bytes);
-    } else {
+    if (loops.run_bytes == row_bytes) {
       std::memcpy(into, from + skip, bytes);
+    } else {
+      gather_strided(loops, from, skip, skip + bytes, into);
     }
     into += bytes;
     left -= bytes;
     skip = 0;
   }
-  finish_streams();
 }
 
 // Small leaves lie scattered, where the hardware cannot guess them.
@@ -214,7 +207,7 @@ void gather(const LeafList& leaves, const Leaf& leaf, int64_t begin, int64_t end
   } else if (leaf.dtype != leaf.source_dtype) {
     gather_and_cast(leaves, leaf, begin, end, into, stores);
   } else if (leaf.rows != nullptr) {
-    gather_rows(leaves, leaf, begin, end, into, stores);
+    gather_rows(leaves, leaf, begin, end, into);
   } else {
     gather_strided(loops_over(leaves, leaf), leaf.data, begin, end, into);
     if (leaf.byte_swapped) {

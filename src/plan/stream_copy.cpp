@@ -118,23 +118,6 @@ void stream_copy(std::byte* into, const std::byte* from, size_t bytes) {
   copy_with(copiers().streaming, into, from, bytes);
 }
 
-void stream_short(std::byte* into, const std::byte* from, size_t bytes) {
-#ifdef __x86_64__
-  for (size_t at = 0; at < bytes; at += kShortUnit) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(into + at),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
-  }
-#else
-  copy_plainly(into, from, bytes);
-#endif
-}
-
-void finish_streams() {
-#ifdef __x86_64__
-  _mm_sfence();
-#endif
-}
-
 void demoting_copy(std::byte* into, const std::byte* from, size_t bytes) {
   copy_with(copiers().demoting, into, from, bytes);
 }

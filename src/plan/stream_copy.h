@@ -8,12 +8,6 @@ namespace mtc {
 // to devices when it returns.
 void stream_copy(std::byte* into, const std::byte* from, size_t bytes);
 
-// The same for one of many short runs, whose size and destination are multiples of kShortUnit. The
-// bytes are visible only after finish_streams().
-inline constexpr size_t kShortUnit = 16;
-void stream_short(std::byte* into, const std::byte* from, size_t bytes);
-void finish_streams();
-
 // memcpy that leaves the bytes in the cache that all cores share, where a device reads them without
 // a trip to memory. It takes a core about 1.7 times as long as stream_copy.
 void demoting_copy(std::byte* into, const std::byte* from, size_t bytes);

@@ -10,7 +10,6 @@
 #include "python/finisher.h"
 #include "python/gil.h"
 #include "python/out.h"
-#include "python/runtime.h"
 #include "python/tensor_object.h"
 
 namespace mtc {
@@ -100,12 +99,6 @@ Copy::~Copy() {
     without_gil([&] { ours.drop_download(transfer_); });
   } else {
     without_gil([&] { Engine::abandon(transfer_); });
-  }
-}
-
-void CopyDeleter::operator()(Copy* copy) const {
-  if (!copy->inherited()) {
-    delete copy;
   }
 }
 
@@ -309,6 +302,20 @@ py::object Copy::take() {
   results_.reset();
   moved_.clear();
   return std::move(result_);
+}
+
+OwnProcessPtr<EarlyBatch> Copy::take_early() {
+  const bool is_ordered =
+      in_callers_stream() || (start_.device->is_host() && transfer_->reached(Phase::kDone));
+  if (!is_ordered || transfer_->failed() || !moved_.empty() || tree_.has_custom_nodes() ||
+      tree_.has_late_work()) {
+    return nullptr;
+  }
+  build();
+  taken_ = true;
+  return OwnProcessPtr<EarlyBatch>(new EarlyBatch(std::move(result_), std::move(results()),
+                                                  std::move(tally_), start_,
+                                                  transfer_->end_in_callers_stream()));
 }
 
 bool Copy::release_sources(bool wait) {

@@ -6,6 +6,8 @@
 #include <optional>
 
 #include "engine/transfer.h"
+#include "python/early_batch.h"
+#include "python/runtime.h"
 #include "python/spec.h"
 #include "python/walker.h"
 
@@ -53,6 +55,9 @@ class Copy {
   void await_handover();
   // Hands the result over, once. On a GPU, the current stream waits for it and the host does not.
   py::object take();
+  // In its place, straight after the start. Null unless that needs no wait and none of the user's
+  // code, and the copy has not failed.
+  OwnProcessPtr<EarlyBatch> take_early();
 
   // Takes the result, and writes it into `out` on the current stream. get() then returns that.
   void write_to(py::handle out);
@@ -104,11 +109,6 @@ class Copy {
   bool taken_ = false;
 };
 
-// Leaks a copy that a forked child inherited: its locks and threads were the parent's.
-struct CopyDeleter {
-  void operator()(Copy* copy) const;
-};
-
-using CopyPtr = std::unique_ptr<Copy, CopyDeleter>;
+using CopyPtr = OwnProcessPtr<Copy>;
 
 }  // namespace mtc

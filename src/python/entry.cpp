@@ -24,10 +24,14 @@ void Entry::read_from(py::handle iterator) {
   read = true;
 }
 
-void Entry::start_copy(const std::function<CopyPtr()>& start) {
+void Entry::start_copy(const std::function<CopyPtr()>& start, bool takes_early) {
   const Deadline began = Clock::now();
   try {
-    copy = py::cast(start());
+    CopyPtr started = start();
+    early = takes_early ? started->take_early() : nullptr;
+    if (!early) {
+      copy = py::cast(std::move(started));
+    }
   } catch (const py::error_already_set& failure) {
     if (!failure.matches(PyExc_Exception)) {
       throw;

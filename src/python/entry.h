@@ -19,15 +19,17 @@ struct Entry {
   // Stores the iterator's next batch, its error or its end. Ctrl-C passes through, and stores none.
   void read_from(py::handle iterator);
   // Stores the copy that the function starts, or its error. Ctrl-C passes through here too.
-  void start_copy(const std::function<CopyPtr()>& start);
+  // With `takes_early`, it stores the finished batch where it can.
+  void start_copy(const std::function<CopyPtr()>& start, bool takes_early = false);
 
   bool read = false;
   bool ended = false;
   bool posted = false;
   bool from_worker = false;
   py::object batch = py::none();
-  // By the time of put(), one of these three is set. The last is for the consumer to start.
+  // By the time of put(), one of these four is set. The last is for the consumer to start.
   py::object copy = py::none();
+  OwnProcessPtr<EarlyBatch> early;
   py::object error = py::none();
   std::function<CopyPtr()> late_copy;
   // For a Finisher: `batch` is on the device, and its work is queued in that stream.

@@ -1,7 +1,6 @@
 #include "python/mailbox.h"
 
 #include <c10/util/ScopeExit.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <ctime>
@@ -26,6 +25,10 @@ Clock::duration duration_of(double seconds) {
   return std::chrono::duration_cast<Clock::duration>(Seconds(seconds));
 }
 
+py::object feed_of(py::handle outlet) {
+  return outlet.attr("read_ahead").attr("feed");
+}
+
 // The most that this thread can have computed during a pull of this length. Its CPU clock takes a
 // system call, so that is read after long pulls alone, and counts from the last reading.
 double computed_within(double seconds) {
@@ -47,13 +50,13 @@ Mailbox::Mailbox(std::shared_ptr<Totals> totals, size_t depth, double head_start
       depth_(depth),
       head_start_share_(head_start_share),
       longest_head_start_(longest_head_start),
-      process_(getpid()) {}
+      generation_(process_generation()) {}
 
 bool Mailbox::inherited() const {
-  return process_ != getpid();
+  return generation_ != process_generation();
 }
 
-py::object Mailbox::next(py::handle owner) {
+py::object Mailbox::next(py::handle outlet) {
   if (inherited()) {
     throw std::runtime_error("this iterator was made before a fork, and belongs to the parent");
   }
@@ -64,10 +67,10 @@ py::object Mailbox::next(py::handle owner) {
   const auto answered = c10::make_scope_exit([&] { asked_at_ = kNever; });
   last_step_ = delivered_at_ == kNever ? Clock::duration() : asked_at_ - delivered_at_;
   if (coasting_ && entries_.empty()) {
-    pull_with_tap(owner);
+    pull_with_tap(outlet);
   }
   if (coasting_ && !entries_.empty()) {
-    return deliver(owner);
+    return deliver(outlet);
   }
   coasting_ = false;
   do {
@@ -76,28 +79,29 @@ py::object Mailbox::next(py::handle owner) {
       continue;
     }
     try {
-      call(owner.attr("advance"));
+      call(outlet.attr("read_ahead").attr("advance"));
     } catch (const py::error_already_set&) {
       halt();  // An interrupt may have come between stream() and the start of the thread.
       throw;
     }
   } while (entries_.empty());
-  return deliver(owner);
+  return deliver(outlet);
 }
 
 // It ends the coasting at anything unusual, and the reader then goes on with the same entry.
-void Mailbox::pull_with_tap(py::handle owner) {
+void Mailbox::pull_with_tap(py::handle outlet) {
   const std::shared_ptr<const Tap> tap = tap_;
   if (!tap || pulling_ || !readings_.empty() || !tap->suits_this_thread()) {
     return;
   }
-  const py::object iterator = owner.attr("feed").attr("tapped");
-  const bool stream_is_idle = tap->finds_stream_idle();
+  const py::object iterator = feed_of(outlet).attr("tapped");
+  bool stream_is_idle = tap->finds_stream_idle();
   // Python code runs in these steps, and may halt the mailbox.
   while (coasting_ && may_pull()) {
     const std::shared_ptr<Entry> entry = begin_pull();
     entry->read_from(iterator);
-    if (!coasting_ || !tap->start_copy(*entry, stream_is_idle) || !coasting_) {
+    if (!coasting_ || !tap->start_copy(*entry, stream_is_idle, !finisher_) || !coasting_) {
+      entry->early.reset();
       coasting_ = false;
       return;
     }
@@ -135,8 +139,14 @@ void Mailbox::await_entry() {
 }
 
 // See Note [Who owns a batch].
-py::object Mailbox::deliver(py::handle owner) {
+py::object Mailbox::deliver(py::handle outlet) {
   const std::shared_ptr<Entry> entry = entries_.front();
+  if (entry->early) {
+    pass(entry);
+    py::object batch = entry->early->take();
+    count(*entry, entry->early->tally());
+    return batch;
+  }
   const Deadline late_since = entry->late_copy ? Clock::now() : kNever;
   if (entry->late_copy) {
     start_late_copy(*entry);
@@ -158,7 +168,7 @@ py::object Mailbox::deliver(py::handle owner) {
     if (finisher_ && delivered_at_ == kNever) {
       finisher_->follow_consumer();
     }
-    batch = finisher_ ? finisher_->finish(*entry, copy, owner.attr("feed").attr("last_steps"))
+    batch = finisher_ ? finisher_->finish(*entry, copy, feed_of(outlet).attr("last_steps"))
                       : copy.take();
   } catch (const py::error_already_set& error) {
     if (error.matches(PyExc_Exception) || entry->spent) {
@@ -170,7 +180,11 @@ py::object Mailbox::deliver(py::handle owner) {
     throw;
   }
   pass(entry);
-  count(*entry, copy);
+  totals_->staging_seconds += copy.background_seconds();
+  if (StopwatchPtr wait = copy.take_stream_wait()) {
+    totals_->stream_waits.add(std::move(wait));
+  }
+  count(*entry, copy.tally());
   last_late_work_ =
       late_since == kNever ? Clock::duration() : delivered_at_ - late_since - held_back;
   // What a transform returns may be of any size. The stream's own memory is reused at once.
@@ -207,9 +221,8 @@ void Mailbox::begin_rest() {
   }
 }
 
-void Mailbox::count(const Entry& entry, Copy& copy) {
+void Mailbox::count(const Entry& entry, const Tally& tally) {
   Totals& totals = *totals_;
-  const Tally& tally = copy.tally();
   ++totals.batches;
   totals.worker_batches += entry.from_worker ? 1 : 0;
   totals.bytes += tally.bytes;
@@ -217,14 +230,11 @@ void Mailbox::count(const Entry& entry, Copy& copy) {
   totals.large_tensors += tally.large;
   totals.own_to_leaves += tally.own_to;
   totals.source_seconds += entry.source_seconds;
-  totals.staging_seconds += entry.start_seconds + copy.background_seconds();
+  totals.staging_seconds += entry.start_seconds;
   totals.state_seconds += entry.state_seconds;
   totals.pull_seconds += entry.pull_seconds;
   totals.pull_cpu_seconds += entry.pull_cpu_seconds;
   totals.own_to_types.insert(tally.own_to_types.begin(), tally.own_to_types.end());
-  if (StopwatchPtr wait = copy.take_stream_wait()) {
-    totals.stream_waits.add(std::move(wait));
-  }
   if (delivered_at_ != kNever) {
     totals.consumer_seconds += seconds_between(delivered_at_, asked_at_);
   }

@@ -26,8 +26,9 @@ class Mailbox {
           double longest_head_start);
 
   // Hands the first entry over: returns its batch, or raises its error. Unless a thread is
-  // streaming, it first calls `owner.advance()`, which provides an entry or a thread, or raises.
-  py::object next(py::handle owner);
+  // streaming, it first calls `outlet.read_ahead.advance()`, which provides an entry or a thread,
+  // or raises.
+  py::object next(py::handle outlet);
 
   // The one rule of reading ahead. A consumer that waits is always served. Beyond that, at most
   // `depth` entries are ahead, none past the limit, and none behind an error.
@@ -43,7 +44,7 @@ class Mailbox {
   bool streaming() const { return streaming_; }
   // Until it is empty or halted, small entries are delivered without advance(). A reader on the
   // consumer's thread then pulls several in a row, and only the first finds the code cold.
-  // A tap, if there is one, makes those pulls from `owner.feed.tapped`.
+  // A tap, if there is one, makes those pulls from the feed's `tapped`.
   void coast(std::shared_ptr<const Tap> tap);
   // Whether the consumer had better start a copy itself. See Note [Taking turns].
   bool takes_turns() const { return turns_.are_taken(); }
@@ -59,7 +60,7 @@ class Mailbox {
   void set_limit(double count) { limit_ = static_cast<double>(delivered_) + count; }
   // The time until the next delivery is no step of the consumer's.
   void forget_last_delivery() { delivered_at_ = kNever; }
-  // From now on each batch passes through a Finisher, with `owner.feed.last_steps`.
+  // From now on each batch passes through a Finisher, with the feed's `last_steps`.
   void finish_batches() { finisher_.emplace(); }
   void clear();
 
@@ -73,20 +74,20 @@ class Mailbox {
 
  private:
   bool starved() const { return asked_at_ != kNever && entries_.empty(); }
-  void pull_with_tap(py::handle owner);
+  void pull_with_tap(py::handle outlet);
   void await_entry();
   void start_late_copy(Entry& entry);
-  py::object deliver(py::handle owner);
+  py::object deliver(py::handle outlet);
   void pass(const std::shared_ptr<Entry>& entry);
   void begin_rest();
   void yield_turn();
-  void count(const Entry& entry, Copy& copy);
+  void count(const Entry& entry, const Tally& tally);
 
   std::shared_ptr<Totals> totals_;
   size_t depth_;
   double head_start_share_;
   double longest_head_start_;
-  int process_;
+  int generation_;
   std::deque<std::shared_ptr<Entry>> entries_;
   std::shared_ptr<Entry> pulling_;
   Readings readings_;

@@ -54,7 +54,7 @@ void bind_prefetch(py::module_& module) {
       .def("clear", &Readings::clear);
 
   py::class_<Tap, std::shared_ptr<Tap>>(module, "Tap", py::module_local())
-      .def(py::init<Spec, bool, double, bool>());
+      .def(py::init<Spec, bool, double, bool, bool>());
 
   py::class_<Totals, std::shared_ptr<Totals>>(module, "Totals", py::module_local())
       .def(py::init<>())
@@ -101,9 +101,7 @@ void bind_prefetch(py::module_& module) {
 
   py::class_<Outlet>(module, "Outlet", py::module_local())
       .def(py::init<std::shared_ptr<Mailbox>>())
-      .def("__next__", [](py::handle self) {
-        return self.cast<Outlet&>().mailbox->next(self.attr("read_ahead"));
-      });
+      .def("__next__", [](py::handle self) { return self.cast<Outlet&>().mailbox->next(self); });
 
   py::class_<TorchThreadState>(module, "TorchThreadState", py::module_local())
       .def(py::init<>())

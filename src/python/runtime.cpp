@@ -15,8 +15,12 @@ struct Process {
   bool threads_allowed = true;
 };
 
+void forget_engine_in_child();
+
 Process& process() {
   static Process instance;
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(nullptr, nullptr, forget_engine_in_child);
   return instance;
 }
 
@@ -32,8 +36,6 @@ void forget_engine_in_child() {
 Engine& engine() {
   Process& self = process();
   if (self.engine == nullptr) {
-    [[maybe_unused]] static const int registered =
-        pthread_atfork(nullptr, nullptr, forget_engine_in_child);
     self.engine = new Engine(settings_from_environment());
     if (!self.threads_allowed) {
       self.engine->stop_threads();

@@ -17,6 +17,18 @@ Engine& engine();
 // Changes in a forked child, where nothing that the parent's engine owns may be touched.
 int process_generation();
 
+// Leaks what a forked child has inherited: its locks, threads and GPU memory were the parent's.
+struct DeleteUnlessInherited {
+  void operator()(auto* object) const {
+    if (!object->inherited()) {
+      delete object;
+    }
+  }
+};
+
+template <typename T>
+using OwnProcessPtr = std::unique_ptr<T, DeleteUnlessInherited>;
+
 // Engine::advance, with the GIL released and Ctrl-C heard.
 void wait_for(const std::shared_ptr<Transfer>& transfer, Phase phase);
 void wait_for(Event& event);

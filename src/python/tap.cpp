@@ -9,11 +9,12 @@
 
 namespace mtc {
 
-Tap::Tap(Spec spec, bool settled, double longest_pull, bool gathers)
+Tap::Tap(Spec spec, bool settled, double longest_pull, bool gathers, bool runs_users_code)
     : spec_(std::move(spec)),
       settled_(settled),
       longest_pull_(longest_pull),
       gathers_(gathers),
+      runs_users_code_(runs_users_code),
       modes_(modes_now()) {}
 
 Tap::Modes Tap::modes_now() const {
@@ -27,16 +28,23 @@ bool Tap::finds_stream_idle() const {
   return !device.is_capturing(modes_.stream) && device.is_idle(modes_.stream);
 }
 
-bool Tap::start_copy(Entry& entry, bool stream_is_idle) const {
+bool Tap::start_copy(Entry& entry, bool& stream_is_idle, bool takes_early) const {
   if (entry.ended || !entry.error.is_none()) {
     return false;
   }
-  entry.start_copy([&] {
-    return CopyPtr(new Copy(walk_batch(entry.batch, spec_), spec_,
-                            {.settled = settled_, .stream_is_idle = stream_is_idle}));
-  });
+  const auto start = [&] {
+    Walk walk = walk_batch(entry.batch, spec_);
+    stream_is_idle &= walk.moved.empty() && !walk.tree.has_custom_nodes();
+    const bool settled = settled_ || (stream_is_idle && !runs_users_code_);
+    return CopyPtr(
+        new Copy(std::move(walk), spec_, {.settled = settled, .stream_is_idle = stream_is_idle}));
+  };
+  entry.start_copy(start, takes_early);
   if (!entry.error.is_none()) {
     return false;
+  }
+  if (entry.early) {
+    return true;
   }
   Copy& copy = entry.copy.cast<Copy&>();
   if (gathers_) {

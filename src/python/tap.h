@@ -11,8 +11,9 @@ namespace mtc {
 class Tap {
  public:
   // It serves while the thread has the grad modes and the stream that it has now, and for as long
-  // as a pull takes `longest_pull` seconds on average. It `gathers` if it pulls a table's rows.
-  Tap(Spec spec, bool settled, double longest_pull, bool gathers);
+  // as a pull takes `longest_pull` seconds on average. It `gathers` if it pulls a table's rows,
+  // and `runs_users_code` if a sampler of the user's draws them.
+  Tap(Spec spec, bool settled, double longest_pull, bool gathers, bool runs_users_code);
 
   bool suits_this_thread() const { return modes_ == modes_now(); }
   double longest_pull() const { return longest_pull_; }
@@ -21,7 +22,8 @@ class Tap {
   // Before a round of pulls. See Note [Uploads in the caller's stream].
   bool finds_stream_idle() const;
   // Follows Entry::read_from(). Returns whether the entry is ready to be posted.
-  bool start_copy(Entry& entry, bool stream_is_idle) const;
+  // It clears `stream_is_idle` once the batch's own code may have queued work.
+  bool start_copy(Entry& entry, bool& stream_is_idle, bool takes_early) const;
 
  private:
   struct Modes {
@@ -38,6 +40,7 @@ class Tap {
   bool settled_;
   double longest_pull_;
   bool gathers_;
+  bool runs_users_code_;
   Modes modes_;
 };
 
