@@ -52,6 +52,7 @@ SUITES: dict[str, Callable[[Bench], Iterator[Table]]] = {
     "lightning": partial(trainers.races, names=("Lightning",)),
     "training": training.steps,
     "jobs": whole_jobs.races,
+    "turns": whole_jobs.close_races,
 }
 NEED_A_GPU = {
     "download",
@@ -65,6 +66,7 @@ NEED_A_GPU = {
     "lightning",
     "training",
     "jobs",
+    "turns",
 }
 
 
@@ -73,7 +75,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--suite", nargs="+", choices=[*SUITES, "all"], default=["upload"], help="default: upload")
     add("--workload", nargs="+", choices=workloads.BATCHES, help="for upload, workers and trainers")
-    add("--job", nargs="+", choices=jobs.JOBS, default=list(jobs.JOBS), help="for jobs")
+    add("--job", nargs="+", choices=jobs.JOBS, default=list(jobs.JOBS), help="for jobs and turns")
+    add("--size", nargs="+", type=int, default=[], help="their batch sizes (default: their own)")
     add("--device", help="default: the current GPU, or else the CPU")
     add("--rounds", type=int, default=5, help="turns for each rival (default: 5)")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -96,9 +99,9 @@ def _check(args: argparse.Namespace) -> Bench:
         raise ValueError("--step runs on the batches of --loader")
     positive_int("--batches", args.batches)
     names = args.workload or list(workloads.BATCHES)
-    return Bench(
-        resolve_device(args.device), positive_int("--rounds", args.rounds), names, args.job
-    )
+    sizes = [positive_int("--size", size) for size in args.size]
+    rounds = positive_int("--rounds", args.rounds)
+    return Bench(resolve_device(args.device), rounds, names, args.job, sizes)
 
 
 def main() -> None:
@@ -110,6 +113,9 @@ def main() -> None:
         step = own_loader.find_function(args.step) if args.step else None
     except (RuntimeError, ValueError) as error:
         parser.error(str(error))
+    # A thread that has not asked yet would take over the one thread that a DataLoader's pinning
+    # sets for itself, which slows the rivals' large copies in later suites.
+    torch.get_num_threads()
     on_gpu = bench.device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(bench.device)

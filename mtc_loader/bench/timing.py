@@ -22,6 +22,8 @@ class Bench:
     workloads: Sequence[str]
     #: The whole jobs to run.
     jobs: Sequence[str] = ()
+    #: Their batch sizes, in place of their own.
+    sizes: Sequence[int] = ()
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

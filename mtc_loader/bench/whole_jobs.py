@@ -1,6 +1,7 @@
 """Whole training jobs: their best-practice loop, the same with us, and the ceiling."""
 
 import itertools
+import random
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -14,17 +15,29 @@ from .jobs import JOBS, Job, Step
 from .table import OURS, RESIDENT, Table
 from .timing import Bench
 
+# Small batches are pulled three at a time, and a turn's first third is not counted.
+_STEPS_IN_A_TURN = 9
+
 
 def races(bench: Bench) -> Iterator[Table]:
-    table = Table("Whole jobs", "ms a step", limits=(RESIDENT,))
+    rows = {name: race(bench, job) for name, job in _jobs(bench)}
+    yield Table("Whole jobs", "ms a step", rows, limits=(RESIDENT,))
+
+
+def close_races(bench: Bench) -> Iterator[Table]:
+    rows = {name: race_in_short_turns(bench, job) for name, job in _jobs(bench)}
+    yield Table("Jobs in short turns", "ms a step", rows, limits=(RESIDENT,))
+
+
+def _jobs(bench: Bench) -> Iterator[tuple[str, Job]]:
     for name in bench.jobs:
         try:
-            job = JOBS[name]()
+            if not bench.sizes:
+                yield name, JOBS[name]()
+            for size in bench.sizes:
+                yield f"{name}, {size}", JOBS[name](size)
         except ImportError as error:
             print(f"Skipped {name}: it needs {error.name}.")
-            continue
-        table.rows[name] = race(bench, job)
-    yield table
 
 
 def race(bench: Bench, job: Job) -> dict[str, float]:
@@ -45,6 +58,34 @@ def race(bench: Bench, job: Job) -> dict[str, float]:
             for _ in range(bench.rounds + 1)
         ]
     return {name: statistics.median(lap[name] for lap in laps[1:]) for name in ways}
+
+
+def race_in_short_turns(bench: Bench, job: Job) -> dict[str, float]:
+    """Resolves a percent on a host whose speed drifts from one epoch to the next.
+
+    Each round lasts a second. A loader's workers get ahead during the other turns, so this shows
+    what a batch costs the step, and not whether they keep up. Only a list has a plain loop here.
+    """
+    source, move = job.loader(), partial(by_hand, bench.device)
+    with Prefetcher(source, bench.device) as prefetcher:
+        ours = itertools.chain.from_iterable(itertools.repeat(prefetcher))
+        ways: dict[str, Iterator[Any]] = {OURS: ours}
+        if isinstance(source, list):
+            ways["best practice"] = map(move, itertools.cycle(source))
+        ways[RESIDENT] = itertools.cycle(list(itertools.islice(ours, 3)))
+        for batches in ways.values():
+            _turn(bench, batches, job.step)
+        laps: list[dict[str, float]] = []
+        end, order = perf_counter() + bench.rounds, random.Random(0)
+        while perf_counter() < end:
+            names = order.sample(list(ways), len(ways))
+            laps.append({name: _turn(bench, ways[name], job.step) for name in names})
+    usual = statistics.median(lap[OURS] for lap in laps)
+    return {name: usual * statistics.median(lap[name] / lap[OURS] for lap in laps) for name in ways}
+
+
+def _turn(bench: Bench, batches: Iterator[Any], step: Step) -> float:
+    return epoch(bench, itertools.islice(batches, _STEPS_IN_A_TURN), step, _STEPS_IN_A_TURN)
 
 
 def by_hand(device: torch.device, batch: Any) -> Any:
