@@ -23,10 +23,10 @@ def small_batches(count=24):
     return [[torch.rand(size) for size in sizes] + [torch.tensor(k)] for k in range(count)]
 
 
-def pool_of(tensor):
+def segment_of(tensor):
     for segment in torch.cuda.memory_snapshot():
         if 0 <= tensor.data_ptr() - segment["address"] < segment["total_size"]:
-            return segment["stream"]
+            return segment
     return None
 
 
@@ -41,7 +41,17 @@ def test_the_memory_of_an_idle_stream_is_used(is_default):
     with torch.cuda.stream(stream):
         seen = after_idle_steps(iter(Prefetcher(source, "cuda")), len(source))
         assert_same(seen, by_to(source, "cuda"))
-    assert {pool_of(batch[0]) for batch in seen[3:]} == {stream.cuda_stream}
+    assert {segment_of(batch[0])["stream"] for batch in seen[3:]} == {stream.cuda_stream}
+
+
+def test_a_batch_that_was_read_inside_one_memory_pool_moves_to_the_one_it_is_taken_in():
+    source, pools = small_batches(), [torch.cuda.MemPool(), torch.cuda.MemPool()]
+    batches = iter(Prefetcher(source, "cuda"))
+    for index, expected in enumerate(by_to(source, "cuda")):
+        with torch.cuda.use_mem_pool(pools[index % 2]):
+            (batch,) = after_idle_steps(batches, 1)
+        assert_same(batch, expected)
+        assert segment_of(batch[0])["segment_pool_id"] == pools[index % 2].id
 
 
 def test_an_upload_does_not_queue_behind_a_busy_step():
@@ -50,7 +60,7 @@ def test_an_upload_does_not_queue_behind_a_busy_step():
     after_idle_steps(batches, 6)
     stall(milliseconds=1000)
     batch = next(batches)
-    assert pool_of(batch[0]) != torch.cuda.current_stream().cuda_stream
+    assert segment_of(batch[0])["stream"] != torch.cuda.current_stream().cuda_stream
     assert_same(batch, by_to(source[6], "cuda"))
 
 

@@ -75,3 +75,17 @@ def test_staging_keeps_to_the_cpus_that_the_user_chose(binding):
         eventually(lambda: engine_cpus() == [{chosen}] * _C.threads())
     """
     run_script(script, OMP_PROC_BIND=binding)
+
+
+@pytest.mark.parametrize("first", ["[torch.rand(4 * MIB)]", "loader"])
+def test_the_child_of_a_process_with_threads_gathers_on_its_calling_thread(first):
+    script = f"""
+        table = torch.utils.data.TensorDataset(torch.arange(8000), torch.rand(8000, 4))
+        loader = torch.utils.data.DataLoader(table, 2000)
+        list(Prefetcher({first}, device))
+        if (child := os.fork()) == 0:
+            list(Prefetcher(loader, device))
+            os._exit(len(native_thread_names()) - 1)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+    """
+    run_script(script, MTC_LOADER_THREADS="2")

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import warnings
 
 import numpy as np
@@ -10,11 +11,11 @@ import torch
 from support import assert_same, library, numbered, numbers, worker_loader
 from torch.utils.data import DataLoader, TensorDataset
 
-from mtc_loader import Prefetcher, packed_collate
+from mtc_loader import _C, Prefetcher, packed_collate
 from mtc_loader._options import Options, check
 from mtc_loader._prefetch.source import Source
 from mtc_loader._workers import Channel, can_pack
-from mtc_loader._workers.pickling import _goes_by_value
+from mtc_loader._workers.pickling import _goes_by_value, dumps
 
 
 def test_a_plain_loop_after_one_on_the_same_thread_gets_ordinary_batches():
@@ -169,3 +170,24 @@ def test_unusual_tensors_beside_the_block_arrive_as_from_the_plain_loader():
 @pytest.mark.filterwarnings("ignore")
 def test_a_quantized_tensor_is_left_to_pytorchs_pickling():
     assert not _goes_by_value(torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8))
+
+
+def test_views_that_go_by_value_keep_their_strides_and_share_their_memory():
+    base = torch.arange(12).view(3, 4)
+    views = [
+        base,
+        base.t()[1:],
+        base[2, 1],
+        base[:1].expand(5, 4),
+        base.view(torch.int16),
+        base[3:],
+    ]
+    received = pickle.loads(dumps(views))
+    assert_same(received, views)
+    assert [view.stride() for view in received] == [view.stride() for view in views]
+    assert len({view.untyped_storage().data_ptr() for view in received}) == 1
+
+
+def test_a_view_past_the_end_of_received_memory_is_refused():
+    with pytest.raises(ValueError, match="past the end"):
+        _C.ReceivedMemory(bytes(16)).view(torch.float32, 1, [4], [1])

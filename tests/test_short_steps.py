@@ -231,3 +231,29 @@ def test_a_list_that_was_quick_for_long_gets_its_thread_soon_after_it_turns_slow
         monkeypatch.setattr("mtc_loader._prefetch.readers._WAKING_SECONDS", -1)
         list(itertools.islice(batches, 100))
         assert readers()
+
+
+def test_a_rounds_batches_are_built_as_they_are_pulled_and_fail_in_their_places(device, pulls):
+    class Key:
+        is_broken = False
+
+        def __hash__(self):
+            hashed.append(self)
+            if self.is_broken:
+                raise KeyError("broken")
+            return 0
+
+    hashed = []
+    keys = [Key() for _ in range(20)]
+    source = [{key: torch.tensor(number)} for number, key in enumerate(keys)]
+    keys[10].is_broken = True
+    batches = iter(Prefetcher(source, device))
+    hashed.clear()
+    for _ in range(7):
+        torch.get_device_module(device).synchronize()
+        next(batches)
+    assert keys[8] in hashed
+    assert [int(*batch.values()) for batch in itertools.islice(batches, 3)] == [7, 8, 9]
+    with pytest.raises(KeyError, match="broken"):
+        next(batches)
+    assert [int(*batch.values()) for batch in batches] == list(range(11, 20))

@@ -1,5 +1,7 @@
 """A shuffled table's rows come from the sampler's tensor, in the order of the plain loader."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -106,3 +108,38 @@ def test_an_iterator_whose_indices_are_watched_shows_them_all(device, monkeypatc
     theirs = cls._next_index
     monkeypatch.setattr(cls, "_next_index", lambda self: seen.append(theirs(self)) or seen[-1])
     assert [numbers.tolist() for numbers, _ in Prefetcher(loader, device)] == seen
+
+
+def shuffled():
+    torch.manual_seed(0)
+    return DataLoader(TensorDataset(torch.arange(24.0)), 2, shuffle=True)
+
+
+def weighted_sum(batches):
+    return lambda weight: sum(k * weight * rows.sum() for k, (rows,) in enumerate(batches))
+
+
+def test_a_shuffled_table_is_read_inside_a_gradient_transform():
+    expected = torch.func.grad(weighted_sum(shuffled()))(torch.ones(()))
+    ours = Prefetcher(shuffled(), "cpu")
+    assert_same(torch.func.grad(weighted_sum(ours))(torch.ones(())), expected)
+
+
+def test_a_shuffle_that_has_no_memory_raises_the_plain_error():
+    for batches in (shuffled(), Prefetcher(shuffled(), "cpu")):
+        with pytest.raises(RuntimeError):
+            torch.func.functionalize(weighted_sum(batches))(torch.ones(()))
+
+
+def test_an_iterator_that_was_reset_gives_no_rows_of_its_old_shuffle():
+    def second_epoch(wrap):
+        loader = shuffled()
+        iterator = iter(loader)
+        loader._get_iterator = lambda: iterator
+        source = wrap(loader)
+        first = iter(source)
+        list(itertools.islice(first, 4))
+        iterator._reset(loader)
+        return [rows.tolist() for (rows,) in source]
+
+    assert second_epoch(lambda loader: Prefetcher(loader, "cpu")) == second_epoch(lambda x: x)

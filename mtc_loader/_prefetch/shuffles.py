@@ -27,7 +27,10 @@ class Shuffle:
         if type(sampler) is RandomSampler and not sampler.replacement:
             self._size = batcher.batch_size
             batcher = _Rebatcher(batcher, itertools.chain.from_iterable(self._lend(sampler)))
-        yield from batcher
+        try:
+            yield from batcher
+        finally:  # Also where the loader's iterator has been reset, and drops this generator.
+            self._size = 0
 
     def take(self) -> memoryview | None:
         """What would be next in `batches`, which then skips it. None unless that is certain."""
@@ -80,7 +83,10 @@ class _Torch:
         return getattr(torch, name)
 
     def randperm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return torch.randperm(*args, **kwargs).as_subclass(_Shuffled)
+        rows = torch.randperm(*args, **kwargs)
+        # Inside torch.func's transforms it is a wrapper, without memory of its own.
+        is_plain = type(rows) is torch.Tensor and torch.func.debug_unwrap(rows) is rows
+        return rows.as_subclass(_Shuffled) if is_plain else rows
 
 
 class _Shuffled(torch.Tensor):

@@ -62,6 +62,13 @@ std::byte* StagingPool::acquire() {
       free_.pop_back();
       return data;
     }
+    // The oldest can be in a caller's stream, which got other work just after it was found idle.
+    const auto is_read = [](const InFlight& block) { return block.event->done(); };
+    if (const auto block = std::ranges::find_if(in_flight_, is_read); block != in_flight_.end()) {
+      std::byte* data = block->data;
+      in_flight_.erase(block);
+      return data;
+    }
   }
 }
 

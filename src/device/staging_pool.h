@@ -17,7 +17,8 @@ class StagingPool {
   // One block, held from filling it to sending it.
   class Block {
    public:
-    // Follows a reserve(). Blocks go to Lane::kFree alone, so a wait here lasts one slice's copy.
+    // Follows a reserve(). Blocks go only to streams that have nothing to wait for, so a wait here
+    // lasts one slice's copy.
     explicit Block(StagingPool& pool) : pool_(&pool), data_(pool.acquire()) {}
     ~Block() { pool_->release(data_, std::move(read_until_)); }
     Block(const Block&) = delete;

@@ -39,6 +39,15 @@ std::shared_ptr<Flow> Engine::flow() {
   return flow_;
 }
 
+Gatherers* Engine::gatherers() {
+  const std::scoped_lock lock(mutex_);
+  if (stopped_) {
+    return nullptr;
+  }
+  started_threads_.store(true);
+  return &gatherers_;
+}
+
 std::shared_ptr<Transfer> Engine::new_download(Request request) {
   const std::scoped_lock lock(aside_mutex_);
   int64_t room = kMaxBytesSetAside;
@@ -95,7 +104,7 @@ bool Engine::launch(const std::shared_ptr<Transfer>& transfer, Deadline deadline
   if (graph) {
     graph->plan_here(transfer);
   } else {
-    transfer->run_alone(deadline, &gatherers_);
+    transfer->run_alone(deadline, transfer->is_shared() ? gatherers() : nullptr);
   }
   return true;
 }

@@ -45,6 +45,8 @@ class Engine {
   std::shared_ptr<Transfer> new_download(Request request);
   // Started on first use. Null once stopped, or while no thread can be had.
   std::shared_ptr<Flow> flow();
+  // Null once stopped.
+  Gatherers* gatherers();
   // Waits for the gate, and plans here unless another thread has. False at the deadline.
   bool launch(const std::shared_ptr<Transfer>& transfer, Deadline deadline);
   // Stages on the calling thread until the phase, the deadline, or a lull.

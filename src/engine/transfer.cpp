@@ -207,7 +207,7 @@ void Transfer::run_alone(Deadline deadline, Gatherers* gatherers) noexcept {
     const size_t slice = slices_run_alone_++;
     find_memory(slice);
     for (size_t part = 0; part < parts(slice); ++part) {
-      if (gatherers != nullptr && shares_ > 1) {
+      if (gatherers != nullptr) {
         gatherers->run(
             shares_, [&](size_t share) { stage(slice, part, {.index = share, .count = shares_}); });
       } else {

@@ -32,6 +32,7 @@ class Transfer {
 
   // Whether the caller runs all of its stages.
   bool cheap() const { return way_ != Way::kGraph; }
+  bool is_shared() const { return way_ == Way::kShared; }
   // See Note [Uploads in the caller's stream].
   bool in_callers_stream() const { return request_.in_callers_stream; }
   // Whether plan() is, so that the caller need not leave it to another thread.
@@ -74,7 +75,7 @@ class Transfer {
   void finish() noexcept;
 
   // Runs every stage on the calling thread. Past the deadline, it pauses between two slices.
-  // The gatherers help only with a table's rows.
+  // Gatherers are for a transfer that is_shared().
   void run_alone(Deadline deadline, Gatherers* gatherers = nullptr) noexcept;
   // True for one caller after each pause, who must call run_alone() again.
   bool resume() { return paused_.exchange(false); }

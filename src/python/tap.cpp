@@ -25,7 +25,9 @@ Tap::Modes Tap::modes_now() const {
 
 bool Tap::finds_stream_idle() const {
   Device& device = device_for(spec_.destination.device);
-  return !device.is_capturing(modes_.stream) && device.is_idle(modes_.stream);
+  // The other allocators and the pools of users need their outputs moved at delivery.
+  return device.tracks_use() && !device.is_capturing(modes_.stream) &&
+         device.is_idle(modes_.stream);
 }
 
 bool Tap::start_copy(Entry& entry, bool& stream_is_idle, bool takes_early) const {

@@ -30,13 +30,15 @@ TEST_F(CallersStreamTest, ASmallBatchNeedsNoLane) {
   EXPECT_EQ(gpu.copies(), 0);
 }
 
-TEST_F(CallersStreamTest, ItsBlockIsNotReusedBeforeTheStreamHasReadIt) {
+TEST_F(CallersStreamTest, ABlockInABusyStreamIsNotReusedAndHoldsUpNoOther) {
   const Batch batch = small_batch();
   Batch other;
   other.add(400 * kKiB);
   FakeGpu::Stall stall = gpu.stall(gpu.current_stream());
   const auto transfer = start(batch);
-  expect_arrives(other, engine.start(other.request(gpu, gpu), true));
+  for (int round = 0; round < 3; ++round) {
+    expect_arrives(other, engine.start(other.request(gpu, gpu), true));
+  }
   EXPECT_FALSE(transfer->await(Phase::kDone, shortly()));
   stall.reset();
   expect_arrives(batch, transfer);

@@ -32,6 +32,8 @@ class Table {
     return request;
   }
 
+  Transfer transfer_to(Device& target) { return {request(target), unused_pool_, 0}; }
+
   // Its source is overwritten as soon as the engine has let go of it, as a step might do.
   void expect_gathered(Engine& engine, Device& target, bool in_callers_stream = false) {
     Request asked = request(target);
@@ -60,6 +62,7 @@ class Table {
  private:
   static constexpr int64_t kLength = 37;
 
+  StagingPool unused_pool_{kMiB};
   std::vector<int64_t> widths_;
   std::vector<int64_t> rows_;
   std::vector<Batch::Array> columns_;
@@ -67,7 +70,7 @@ class Table {
 
 using RowsTest = EngineTest;
 
-TEST_F(RowsTest, AFewMiBAreGatheredWholeAndWithoutTheGraph) {
+TEST_F(RowsTest, AFewMiBAreGatheredWhole) {
   for (const int threads : {1, 5}) {
     for (const int64_t staging : {kMiB, 16 * kMiB}) {
       Engine ours({.threads = threads, .staging_cap_bytes = staging});
@@ -79,14 +82,20 @@ TEST_F(RowsTest, AFewMiBAreGatheredWholeAndWithoutTheGraph) {
         Table({1}, 70'000).expect_gathered(ours, gpu, in_callers_stream);
       }
       Table({16, 3}, 9000).expect_gathered(ours, device_for(c10::kCPU));
-      EXPECT_FALSE(ours.has_started_threads());
     }
   }
 }
 
 TEST_F(RowsTest, MorePassThroughTheGraph) {
-  Table({1024, 8}, 4100).expect_gathered(engine, gpu, true);
-  EXPECT_TRUE(engine.has_started_threads());
+  Table table({1024, 8}, 4100);
+  table.expect_gathered(engine, gpu, true);
+  EXPECT_FALSE(table.transfer_to(gpu).cheap());
+}
+
+TEST_F(RowsTest, OnlyManyRowsAreShared) {
+  EXPECT_FALSE(Table({256, 8}, 512).transfer_to(gpu).is_shared());
+  EXPECT_TRUE(Table({256, 8}, 1024).transfer_to(gpu).is_shared());
+  EXPECT_TRUE(Table({256, 8}, 15'000).transfer_to(gpu).is_shared());
 }
 
 TEST_F(RowsTest, SeveralCallersMayGatherAtOnce) {
