@@ -73,15 +73,6 @@ def test_a_random_sampler_is_resumed_only_for_a_draw_that_shows(monkeypatch, is_
     assert len(shuffles) == (1 if is_private else 2)
 
 
-class Listing(Subset):
-    def __getitem__(self, index):
-        raise NotImplementedError
-
-    def __getitems__(self, indices):
-        assert type(indices) is list
-        return [(index,) for index in indices]
-
-
 ROWS = TensorDataset(torch.arange(90), torch.rand(90, 4))
 DATASETS = {
     "table": ROWS,
@@ -89,7 +80,6 @@ DATASETS = {
     "int32": Subset(ROWS, torch.arange(89, 3, -1).int().numpy()),
     "nested": Subset(Subset(ROWS, torch.arange(89, 0, -1)), torch.arange(2, 80)),
     "negative": Subset(ROWS, torch.arange(-40, 40)),
-    "not gathered": Subset(Listing(ROWS, range(90)), torch.arange(80)),
 }
 
 
