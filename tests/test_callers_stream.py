@@ -64,8 +64,8 @@ def test_an_upload_does_not_queue_behind_a_busy_step():
     assert_same(batch, by_to(source[6], "cuda"))
 
 
-@pytest.mark.parametrize("options", [{}, {"transform": list}])
-def test_a_batch_that_another_stream_takes_waits_for_its_upload_and_outlasts_that_step(options):
+@pytest.mark.parametrize("has_out", [False, True])
+def test_a_batch_that_another_stream_takes_waits_for_its_upload_and_outlasts_that_step(has_out):
     def indices():
         for row in range(24):
             if row == 7:
@@ -73,7 +73,10 @@ def test_a_batch_that_another_stream_takes_waits_for_its_upload_and_outlasts_tha
             yield [row]
 
     table, side = TensorDataset(torch.arange(24.0)[:, None].repeat(1, 999)), torch.cuda.Stream()
-    batches = iter(Prefetcher(DataLoader(table, batch_sampler=indices()), "cuda", **options))
+    # A kernel's first launch can wait for the whole GPU, so the one that zeroes runs now.
+    out = [torch.zeros(1, 999, device="cuda")]
+    loader = DataLoader(table, batch_sampler=indices())
+    batches = iter(Prefetcher(loader, "cuda", out=out if has_out else None))
     after_idle_steps(batches, 7)[0][0].clone()
     with torch.cuda.stream(side):
         first = next(batches)[0].clone()
