@@ -1,5 +1,6 @@
 """The examples and the commands run."""
 
+import itertools
 import json
 import os
 import re
@@ -10,6 +11,8 @@ import torch
 from support import MIB, ROOT, run_python, torchrun
 
 from mtc_loader import Prefetcher
+from mtc_loader.bench import whole_jobs
+from mtc_loader.bench.timing import Bench
 
 EXAMPLES = ROOT / "examples"
 
@@ -82,6 +85,20 @@ def test_the_benchmark_times_the_users_step_beside_its_ceiling(tmp_path):
     row = json.loads((tmp_path / "out.json").read_text())["tables"][0]["rows"]["steady"]
     assert list(row) == ["mtc_loader", "non_blocking", "already on the GPU"]
     assert min(row.values()) >= 2
+
+
+@pytest.mark.parametrize("phase", range(3))
+def test_a_short_turn_counts_every_round_of_pulls(monkeypatch, phase):
+    clock = [0.0]
+
+    def batches():
+        for index in itertools.count(phase):
+            clock[0] += 3 * (index % 3 == 0)
+            yield index
+
+    monkeypatch.setattr(whole_jobs, "perf_counter", lambda: clock[0])
+    bench = Bench(torch.device("cpu"), 1, [])
+    assert whole_jobs._turn(bench, batches(), lambda _: None) == 1000
 
 
 def test_the_benchmarks_rivals_through_workers_give_the_right_batch():

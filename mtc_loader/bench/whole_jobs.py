@@ -15,8 +15,8 @@ from .jobs import JOBS, Job, Step
 from .table import OURS, RESIDENT, Table
 from .timing import Bench
 
-# Small batches are pulled three at a time, and a turn's first third is not counted.
-_STEPS_IN_A_TURN = 9
+# Of a turn. Small batches are pulled three at a time, so the timed steps hold two whole rounds.
+_UNTIMED_STEPS, _TIMED_STEPS = 3, 6
 
 
 def races(bench: Bench) -> Iterator[Table]:
@@ -85,7 +85,14 @@ def race_in_short_turns(bench: Bench, job: Job) -> dict[str, float]:
 
 
 def _turn(bench: Bench, batches: Iterator[Any], step: Step) -> float:
-    return epoch(bench, itertools.islice(batches, _STEPS_IN_A_TURN), step, _STEPS_IN_A_TURN)
+    for batch in itertools.islice(batches, _UNTIMED_STEPS):
+        step(batch)
+    bench.synchronize()
+    began = perf_counter()
+    for batch in itertools.islice(batches, _TIMED_STEPS):
+        step(batch)
+    bench.synchronize()
+    return 1000 * (perf_counter() - began) / _TIMED_STEPS
 
 
 def by_hand(device: torch.device, batch: Any) -> Any:
