@@ -14,8 +14,8 @@ namespace mtc {
 // Note [When to pull]
 // While two threads want the GIL, each operator that lets go of it hands it over, and the step
 // stands still for two wake-ups. So a pull costs a step that is bound by its launches several times
-// its own length. It costs nothing while the consumer sleeps, as it does all through backward().
-// A reader with time to spare therefore waits for that. A pull also costs nothing while the GPU
+// its own length. It costs about its length while the consumer sleeps, as it does in backward().
+// A reader with time to spare therefore waits for that. A pull costs nothing while the GPU
 // is still at the step before. The consumer may then spin in a synchronisation, which is no sleep.
 
 // The reader's wait before a pull. Any thread may call any method, with or without the GIL.
