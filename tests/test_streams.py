@@ -219,6 +219,7 @@ def test_a_step_that_never_synchronises_holds_depth_plus_three_batches(backgroun
         assert torch.stack(sums).tolist() == [9 * k for k in range(40)]
         stats = prefetcher.stats()
         # The wait for the GPU is not blamed on the data.
+        assert stats.consumer_seconds > 0.5
         assert stats.wait_seconds < stats.source_seconds + stats.staging_seconds + 0.5
     """
     run_script(script, "cuda:0")
