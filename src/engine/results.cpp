@@ -105,8 +105,8 @@ void Results::use_on(const DeviceStream& consumer) const {
   }
 }
 
-void Results::move_to(const DeviceStream& consumer) {
-  if (given_ || fresh_.pool() == consumer.stream ||
+void Results::hand_to(const DeviceStream& consumer, bool moving) {
+  if (!moving || given_ || fresh_.pool() == consumer.stream ||
       consumer.device->is_capturing(consumer.stream)) {
     use_on(consumer);
     return;

@@ -32,12 +32,12 @@ class Results {
   void make_tensors(const Request& request, const Layout& layout, size_t begin, size_t end);
   at::TensorBase take_tensor(size_t leaf) { return std::move(tensors_[leaf]); }
 
-  // Declares that the consumer's stream will use the tensors.
-  void use_on(const DeviceStream& consumer) const;
-  // The same, where the device does not track use. See Note [Moving outputs].
-  void move_to(const DeviceStream& consumer);
+  // Declares that the consumer's stream will use the tensors. They are `moving` where the device
+  // does not track that. See Note [Moving outputs].
+  void hand_to(const DeviceStream& consumer, bool moving);
 
  private:
+  void use_on(const DeviceStream& consumer) const;
   void allocate(const Request& request, const Layout& layout);
   template <typename Visit>
   void for_each_storage(Visit visit) const;

@@ -41,8 +41,7 @@ void refuse_capture(const DeviceStream& current) {
 
 Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
            std::shared_ptr<const File> file)
-    : generation_(process_generation()),
-      tally_(std::move(walk.tally)),
+    : tally_(std::move(walk.tally)),
       rebuild_for_(circumstances.restore ? py::none() : spec.device),
       exclude_(spec.exclude),
       start_(current_stream_of(device_for(spec.destination.device))),
@@ -102,10 +101,6 @@ Copy::~Copy() {
   }
 }
 
-bool Copy::inherited() const {
-  return generation_ != process_generation();
-}
-
 void Copy::require_own_process() const {
   if (inherited()) {
     throw std::runtime_error("this copy was started before a fork, and belongs to the parent");
@@ -152,12 +147,7 @@ void Copy::build() {
 }
 
 void Copy::hand_to(const DeviceStream& consumer, bool tracked) {
-  // Once the caller has the outputs, their addresses stay.
-  if (tracked || handed_) {
-    results().use_on(consumer);
-  } else {
-    results().move_to(consumer);
-  }
+  results().hand_to(consumer, !tracked && !handed_);  // Once handed over, their addresses stay.
   if (consumer.stream != start_.stream) {
     for (const py::object& leaf : moved_) {
       call(hooks().use_on_current_stream, leaf, py::bool_(tracked));

@@ -31,7 +31,7 @@ struct Circumstances {
 
 // The Python side of one transfer: it owns all that needs the GIL to be let go of.
 // ready() and release_sources() may run beside any other method; the others take turns.
-class Copy {
+class Copy : public OwnedByProcess {
  public:
   Copy(Walk walk, const Spec& spec, Circumstances circumstances,
        std::shared_ptr<const File> file = nullptr);
@@ -65,7 +65,6 @@ class Copy {
   // Lets go of the sources if nothing reads them, and says whether it has.
   bool release_sources(bool wait);
 
-  bool inherited() const;
   bool in_callers_stream() const { return transfer_->in_callers_stream(); }
   Device& target() const { return *start_.device; }
   const py::object& device() const { return rebuild_for_; }
@@ -88,7 +87,6 @@ class Copy {
   // Without `tracked`, the outputs move, so the consumer's stream must be ordered after the copy.
   void hand_to(const DeviceStream& consumer, bool tracked);
 
-  int generation_;
   Tally tally_;
   py::object rebuild_for_;
   py::frozenset exclude_;

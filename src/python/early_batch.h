@@ -10,7 +10,7 @@ namespace mtc {
 
 // What is left of a copy whose result was built as it was pulled. The copy's own code, which the
 // step before a delivery would have pushed out of the caches, need not run again.
-class EarlyBatch {
+class EarlyBatch : public OwnedByProcess {
  public:
   // Work in `origin` needs no wait for the batch. Any other waits for `sent`, unless that is null.
   EarlyBatch(py::object batch, Results results, Tally tally, DeviceStream origin, EventPtr sent)
@@ -28,20 +28,14 @@ class EarlyBatch {
       if (sent_ && !sent_->done()) {
         device.wait(consumer.stream, *sent_);
       }
-      if (device.tracks_use()) {
-        results_.use_on(consumer);
-      } else {
-        results_.move_to(consumer);
-      }
+      results_.hand_to(consumer, !device.tracks_use());
     }
     return std::move(batch_);
   }
 
   const Tally& tally() const { return tally_; }
-  bool inherited() const { return generation_ != process_generation(); }
 
  private:
-  int generation_ = process_generation();
   py::object batch_;
   Results results_;
   Tally tally_;

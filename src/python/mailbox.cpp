@@ -10,7 +10,6 @@
 #include "plan/limits.h"
 #include "python/errors.h"
 #include "python/gil.h"
-#include "python/runtime.h"
 
 namespace mtc {
 namespace {
@@ -49,12 +48,7 @@ Mailbox::Mailbox(std::shared_ptr<Totals> totals, size_t depth, double head_start
     : totals_(std::move(totals)),
       depth_(depth),
       head_start_share_(head_start_share),
-      longest_head_start_(longest_head_start),
-      generation_(process_generation()) {}
-
-bool Mailbox::inherited() const {
-  return generation_ != process_generation();
-}
+      longest_head_start_(longest_head_start) {}
 
 py::object Mailbox::next(py::handle outlet) {
   if (inherited()) {

@@ -11,6 +11,7 @@
 #include "python/pacer.h"
 #include "python/readings.h"
 #include "python/rest.h"
+#include "python/runtime.h"
 #include "python/tap.h"
 #include "python/totals.h"
 #include "python/turns.h"
@@ -18,7 +19,7 @@
 namespace mtc {
 
 // The entries between one reader and one consumer. Every method needs the GIL, which guards it.
-class Mailbox {
+class Mailbox : public OwnedByProcess {
  public:
   // With an entry to spare, a reader on a thread lets `head_start_share` of the consumer's last
   // step pass before it looks for a time to pull, and at most `longest_head_start` seconds.
@@ -70,7 +71,6 @@ class Mailbox {
   int64_t posted() const { return delivered_ + static_cast<int64_t>(entries_.size()); }
   // For how long the consumer has been waiting for an entry, or 0.
   double starved_seconds() const;
-  bool inherited() const;
 
  private:
   bool starved() const { return asked_at_ != kNever && entries_.empty(); }
@@ -87,7 +87,6 @@ class Mailbox {
   size_t depth_;
   double head_start_share_;
   double longest_head_start_;
-  int generation_;
   std::deque<std::shared_ptr<Entry>> entries_;
   std::shared_ptr<Entry> pulling_;
   Readings readings_;

@@ -17,6 +17,15 @@ Engine& engine();
 // Changes in a forked child, where nothing that the parent's engine owns may be touched.
 int process_generation();
 
+// A base for what belongs to the process that made it.
+class OwnedByProcess {
+ public:
+  bool inherited() const { return generation_ != process_generation(); }
+
+ private:
+  int generation_ = process_generation();
+};
+
 // Leaks what a forked child has inherited: its locks, threads and GPU memory were the parent's.
 struct DeleteUnlessInherited {
   void operator()(auto* object) const {

@@ -170,7 +170,7 @@ TEST_F(TransferTest, OutputsThatMoveKeepTheirBytesAndHoldTheLanesBackUntilThen) 
     engine.advance(transfer, Phase::kDone);
     Results results = transfer->take_results();
     const int64_t allocations = gpu.live_allocations();
-    results.move_to(current_stream_of(gpu));
+    results.hand_to(current_stream_of(gpu), true);
     EXPECT_EQ(gpu.live_allocations(), allocations);
     const EventPtr lane = gpu.record(gpu.stream(Lane::kFree));
     std::this_thread::sleep_until(shortly());
