@@ -44,6 +44,22 @@ def test_the_memory_of_an_idle_stream_is_used(is_default):
     assert {segment_of(batch[0])["stream"] for batch in seen[3:]} == {stream.cuda_stream}
 
 
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_lists_batches_of_a_few_mib_are_right_beside_idle_and_busy_steps(dtype):
+    wide = [[torch.rand(MIB // 2 + k), torch.rand(301, 299).T] for k in range(24)]
+    source = [batch + small for batch, small in zip(wide, small_batches(), strict=True)]
+    seen, streams = [], []
+    for index, batch in enumerate(Prefetcher(source, "cuda", dtype=dtype)):
+        streams.append(segment_of(batch[0])["stream"])
+        if index == 11:
+            stall(milliseconds=20)
+        seen.append([tensor.clone() for tensor in batch])
+        if index != 11:
+            torch.cuda.synchronize()
+    assert_same(seen, [[x.to("cuda", dtype if x.ndim else None) for x in each] for each in source])
+    assert streams[-1] == torch.cuda.current_stream().cuda_stream
+
+
 def test_a_batch_that_was_read_inside_one_memory_pool_moves_to_the_one_it_is_taken_in():
     source, pools = small_batches(), [torch.cuda.MemPool(), torch.cuda.MemPool()]
     batches = iter(Prefetcher(source, "cuda"))

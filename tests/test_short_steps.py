@@ -3,6 +3,7 @@
 import collections
 import itertools
 import threading
+import time
 import weakref
 
 import pytest
@@ -74,6 +75,17 @@ def test_rows_of_a_few_mib_are_pulled_in_cpp_and_whole(device, pulls, width, is_
     received = [batch.unique().tolist() for (batch,) in Prefetcher(loader, device)]
     assert received == [[number] for number in range(40)]
     assert (len(pulls) < 8) == is_tapped
+
+
+def test_a_list_is_pulled_in_cpp_once_the_readers_copies_have_ended(device, pulls):
+    source = [torch.full((MIB // 4 + 3,), float(number)) for number in range(40)]
+    source[3:] = small_batches()[3:] if device.type == "cpu" else source[3:]
+    batches, seen = iter(Prefetcher(source, device)), []
+    for batch in batches:
+        seen.append(batch.cpu())
+        time.sleep(0.1 * (len(seen) == 3))
+    assert_same(seen, source)
+    assert len(pulls) < 8
 
 
 def test_a_patched_iterator_class_is_not_passed_by(device, pulls, monkeypatch):

@@ -41,15 +41,15 @@ bool is_cheap_to_plan(const Request& request) {
 size_t shares_for(const Request& request) {
   constexpr int64_t kBytesLikeOneMiss = 512;
   constexpr int64_t kShareBytes = 64 * kKiB;
-  int64_t bytes = 0;
   int64_t rows = 0;
   for (const Leaf& leaf : request.leaves) {
-    if (leaf.rows == nullptr) {
+    if (leaf.rows != nullptr) {
+      rows += request.leaves.sizes(leaf)[0];
+    } else if (!request.in_callers_stream) {
       return 1;
     }
-    bytes += leaf.bytes;
-    rows += request.leaves.sizes(leaf)[0];
   }
+  const int64_t bytes = handled_bytes(request);
   const int64_t work = bytes + (rows * kBytesLikeOneMiss);
   const bool pays = work > kCheapBytes && bytes <= kMaxBriefGatherBytes;
   return pays ? work / kShareBytes : 1;

@@ -13,7 +13,7 @@ inline constexpr int64_t kCacheLine = 64;
 // Leaves of up to this size share buffers.
 inline constexpr int64_t kMaxPackedLeafBytes = 256 * kKiB;
 
-// Up to this size, cold code and sleeping threads are much of what a batch of a table's rows costs.
+// Up to this size, cold code and sleeping threads are much of what a batch costs a short step.
 inline constexpr int64_t kMaxBriefGatherBytes = 4 * kMiB;
 
 // The widest gap between two packed leaves.

@@ -84,6 +84,7 @@ py::object Mailbox::next(py::handle outlet) {
 
 // It ends the coasting at anything unusual, and the reader then goes on with the same entry.
 void Mailbox::pull_with_tap(py::handle outlet) {
+  readings_.release(false);
   const std::shared_ptr<const Tap> tap = tap_;
   if (!tap || pulling_ || !readings_.empty() || !tap->suits_this_thread()) {
     return;
@@ -184,7 +185,7 @@ py::object Mailbox::deliver(py::handle outlet) {
   // What a transform returns may be of any size. The stream's own memory is reused at once.
   const int64_t held = copy.in_callers_stream() ? 0 : copy.tally().bytes;
   pacer_.count_delivery(finisher_ && finisher_->has_transformed() ? kMiB : held);
-  coasting_ &= copy.tally().bytes <= (tap_ && tap_->gathers() ? kMaxBriefGatherBytes : kMiB);
+  coasting_ &= copy.tally().bytes <= (tap_ ? kMaxBriefGatherBytes : kMiB);
   return batch;
 }
 

@@ -17,7 +17,6 @@ class Tap {
 
   bool suits_this_thread() const { return modes_ == modes_now(); }
   double longest_pull() const { return longest_pull_; }
-  bool gathers() const { return gathers_; }
 
   // Before a round of pulls. See Note [Uploads in the caller's stream].
   bool finds_stream_idle() const;

@@ -30,6 +30,17 @@ TEST_F(CallersStreamTest, ASmallBatchNeedsNoLane) {
   EXPECT_EQ(gpu.copies(), 0);
 }
 
+TEST_F(CallersStreamTest, AFewMiBAreStagedInSharesThereAlone) {
+  Batch batch;
+  batch.with_variety();
+  const auto transfer = start(batch);
+  EXPECT_TRUE(transfer->is_shared() && transfer->in_callers_stream());
+  expect_arrives(batch, transfer);
+  const auto other = engine.start(batch.request(gpu, gpu), true);
+  EXPECT_FALSE(other->cheap());
+  expect_arrives(batch, other);
+}
+
 TEST_F(CallersStreamTest, ABlockInABusyStreamIsNotReusedAndHoldsUpNoOther) {
   const Batch batch = small_batch();
   Batch other;
@@ -53,7 +64,8 @@ TEST_F(CallersStreamTest, WhatNeedsMoreThanStagingTakesTheLanes) {
   expect_lanes(small_batch(), {.independent = true});
   expect_lanes(small_batch(), {.pinned_staging = false});
   Batch large;
-  expect_lanes(large.with_variety(), {});
+  large.with_variety().add(2 * kMiB);
+  expect_lanes(large, {});
   Batch pinned;
   Batch::Array& array = pinned.add(300 * kKiB);
   gpu.pin(array.memory.data(), array.size);
