@@ -275,6 +275,41 @@ def wrap_worker_queue(iterator: Any, wrapper: type) -> Any:
     return queue
 
 
+def wrap_task_queues(iterator: object, wrapper: type) -> None:
+    """Puts `wrapper(queue)` around each queue that a worker takes its indices from, once."""
+    queues = _find(iterator, "_index_queues") if is_worker_iterator(iterator) else None
+    if type(queues) is list:
+        queues[:] = [each if isinstance(each, wrapper) else wrapper(each) for each in queues]
+
+
+def sender_for(queue: Any) -> Callable[[bytes], bool] | None:
+    """What `put` has its thread do with a pickled item. It says whether the queue took it."""
+    if pipe_of(queue) is None or not _has(queue, "_notempty", "_closed", "_sem", "_writer"):
+        return None
+
+    def send(pickled: bytes) -> bool:
+        with queue._notempty:  # It keeps that thread from closing the pipe.
+            if queue._closed or not queue._sem.acquire(False):
+                return False
+            queue._writer.send_bytes(pickled)
+        return True
+
+    return send
+
+
+def batch_reader(iterator: object) -> Callable[[], Any] | None:
+    """For PyTorch's own iterator over workers and a map-style dataset: what gives its next batch.
+
+    Its `next()` adds nothing to that but a range for the profiler, and a count that nothing reads.
+    """
+    cls = _find(torch.utils.data.dataloader, "_MultiProcessingDataLoaderIter")
+    is_stock = type(iterator) is cls and is_unpatched(cls, "__next__")
+    dataset = _find(iterator, "_dataset") if is_stock else None
+    if dataset is not None and not isinstance(dataset, torch.utils.data.IterableDataset):
+        return _find(iterator, "_next_data")  # type: ignore[no-any-return]
+    return None
+
+
 class Workers(NamedTuple):
     """Those of a StatefulDataLoader, which unpickle what is put in their queues of tasks."""
 

@@ -1,15 +1,17 @@
 """Pulls batches from one iterator and starts their copies."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from .. import _compat
 from .._devices import cuda_is_usable, prepare_to_pin
 from .._extension import _C
-from .._workers import Abandoned, Gate, Packet, Selection, current, gate_of
+from .._workers import Abandoned, Gate, Packet, Selection, current, gate_of, send_tasks_directly
 from .disposal import dispose
 from .draws import Draws
 from .history import History
@@ -41,6 +43,8 @@ class Feed:
         self.table: Table | None = None
         #: What a tap pulls from.
         self.tapped: Iterator[Any] | None = None
+        #: What a pull reads, in the place of the iterator.
+        self._pulled: Iterator[Any] | None = None
         self._device = device
         self._pins = source.pins
         classify = None if source.movement is None else source.movement.classify
@@ -58,6 +62,7 @@ class Feed:
             return
         source, settings, kind = self.source, self.source.settings, self._device.type
         self.gate = gate_of(iterator)
+        send_tasks_directly(iterator)
         #: Whether an abandoned `next()` can be repeated.
         self.resumable = self.gate is not None
         self._from_processes = source.passes_workers_on or _compat.workers_are_processes(iterator)
@@ -71,6 +76,9 @@ class Feed:
         self.table = table_of(source.iterable, iterator) if gathers else None
         # A subclass whose __iter__ is a generator starts its workers at the first pull.
         self._may_start_workers = self.gate is None
+        is_unseen = type(source.iterable) is DataLoader and source.is_read_in_background
+        read = _compat.batch_reader(iterator) if is_unseen else None
+        self._pulled = itertools.starmap(read, itertools.repeat(())) if read else iterator
         self.iterator = iterator
 
     @property
@@ -150,7 +158,7 @@ class Feed:
         """Lets go of a closed feed's iterator. A pull that is blocked in it will start no copy."""
         self.forget()
         self._readings.clear()
-        self.gate = self.table = self.tapped = None
+        self.gate = self.table = self.tapped = self._pulled = None
         last_reference: list[object] = [self.iterator]
         self.iterator = None
         if self.source.may_own_workers(last_reference[0]):
@@ -170,7 +178,7 @@ class Feed:
             draws.before_draw()
 
     def _read(self, entry: _C.Entry) -> None:
-        if (iterator := self.iterator) is None:
+        if (iterator := self._pulled) is None:
             return
         if self.draws:
             self.has_waited()
@@ -198,6 +206,7 @@ class Feed:
         source = self.source
         if source.has_persistent_workers:
             self.gate = gate_of(source.kept_iterator())
+            send_tasks_directly(source.kept_iterator())
         # Without a gate, a pull ahead of time could time out, or be impossible to end at a break.
         at_risk = source.has_persistent_workers or (source.has_workers and source.loader.timeout)
         if at_risk and self.gate is None:

@@ -6,6 +6,7 @@ from .gate import Abandoned, Gate, Waiter, current, gate_of
 from .joining import join_running_workers
 from .launching import can_pack, packing_workers
 from .messages import Packet, Unpacking
+from .tasks import send_tasks_directly
 
 __all__ = [
     "Abandoned",
@@ -23,4 +24,5 @@ __all__ = [
     "open_channel",
     "packed_collate",
     "packing_workers",
+    "send_tasks_directly",
 ]
