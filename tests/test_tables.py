@@ -84,6 +84,7 @@ class Doubling(TensorDataset):
 
 ROWS = torch.rand(6, 3)
 IMAGES = torch.rand(6, 4, 4, 2).permute(0, 3, 1, 2)
+WHOLE = Subset(TensorDataset(ROWS), range(6))
 UNUSUAL = {
     "subclass": (Doubling(ROWS), {"batch_size": 2}),
     "collate": (
@@ -95,6 +96,9 @@ UNUSUAL = {
     "conjugate": (TensorDataset(ROWS.cfloat().conj()), {"batch_size": 2}),
     "gradient": (TensorDataset(ROWS.clone().requires_grad_()), {"batch_size": 2}),
     "negative": (TensorDataset(ROWS), {"batch_sampler": [[-1, 0]]}),
+    "negative in a list": (Subset(WHOLE, [4, -2, 1]), {"batch_size": 3}),
+    "NumPy's int in a list": (Subset(WHOLE, [4, np.int64(2)]), {"batch_size": 2}),
+    "negative row of a list": (Subset(WHOLE, [4, 2, 1]), {"batch_sampler": [[0, -2]]}),
     "tuples": (TensorDataset(ROWS), {"batch_sampler": [(1, 0)]}),
     "bools": (TensorDataset(ROWS), {"batch_sampler": [[True, True]]}),
 }
@@ -114,6 +118,11 @@ def test_a_row_that_does_not_exist_raises_the_plain_error_in_its_place(device):
     with pytest.raises(IndexError, match="index 6 is out of bounds"):
         next(batches)
     assert_same(next(batches), [ROWS[1:2].to(device)])
+
+
+def test_a_row_past_the_end_of_a_subsets_list_raises_the_plain_error(device):
+    with pytest.raises(IndexError, match="list index out of range"):
+        list(Prefetcher(DataLoader(Subset(WHOLE, [0, 1]), batch_sampler=[[0, 2]]), device))
 
 
 def test_a_batch_has_the_rows_of_the_moment_of_its_pull(device):

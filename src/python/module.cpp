@@ -51,7 +51,9 @@ void bind_spec(py::module_& module) {
       .value("ORDERED_DICT", NodeKind::kOrderedDict);
   py::class_<Record>(module, "Record", py::module_local())
       .def(py::init<NodeKind, py::tuple, py::object>());
-  py::class_<Rows>(module, "Rows", py::module_local()).def_static("of", &Rows::of);
+  py::class_<Rows>(module, "Rows", py::module_local())
+      .def_static("of", &Rows::of)
+      .def_static("among", &Rows::among);
 
   py::enum_<Treatment>(module, "Treatment", py::module_local())
       .value("UNTOUCHED", Treatment::kUntouched)

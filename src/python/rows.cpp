@@ -1,6 +1,7 @@
 #include "python/rows.h"
 
 #include <algorithm>
+#include <span>
 #include <stdexcept>
 #include <utility>
 
@@ -27,6 +28,11 @@ bool is_plain_table(py::handle table, int64_t last_row) {
 }
 
 // What is no int becomes a negative number.
+int64_t number_of(PyObject* row) {
+  int overflow = 0;
+  return PyLong_CheckExact(row) != 0 ? PyLong_AsLongLongAndOverflow(row, &overflow) : -1;
+}
+
 std::vector<int64_t> numbers_in(py::handle rows) {
   if (!PyList_Check(rows.ptr())) {
     const py::buffer_info array = rows.cast<py::buffer>().request();
@@ -41,9 +47,7 @@ std::vector<int64_t> numbers_in(py::handle rows) {
   std::vector<int64_t> numbers;
   numbers.reserve(list.size());
   for (const py::handle row : list) {
-    int overflow = 0;
-    const bool is_int = PyLong_CheckExact(row.ptr()) != 0;
-    numbers.push_back(is_int ? PyLong_AsLongLongAndOverflow(row.ptr(), &overflow) : -1);
+    numbers.push_back(number_of(row.ptr()));
   }
   return numbers;
 }
@@ -75,6 +79,24 @@ py::object Rows::of(const py::tuple& tables, py::handle rows) {
     batch.append(py::cast(Rows(py::reinterpret_borrow<py::object>(table), numbers)));
   }
   return batch;
+}
+
+py::object Rows::among(const py::list& chosen, py::handle rows) {
+  std::vector<int64_t> numbers = numbers_in(rows);
+  // Each int is two misses in the cache. In two passes, none of them waits for another.
+  const std::span items(PySequence_Fast_ITEMS(chosen.ptr()), chosen.size());
+  std::vector<PyObject*> picked(numbers.size());
+  std::ranges::transform(numbers, picked.begin(), [&](int64_t row) {
+    return static_cast<size_t>(row) < items.size() ? items[row] : Py_None;
+  });
+  for (const PyObject* item : picked) {
+    __builtin_prefetch(item);
+  }
+  std::ranges::transform(picked, numbers.begin(), number_of);
+  if (numbers.empty() || std::ranges::min(numbers) < 0) {
+    return py::none();
+  }
+  return py::bytes(reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t));
 }
 
 ArrayView Rows::view() const {

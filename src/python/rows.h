@@ -16,6 +16,10 @@ class Rows {
   // memory whose stacks would be row-major. The rows are a list of ints, or a buffer of int64.
   static py::object of(const py::tuple& tables, py::handle rows);
 
+  // For a Subset's list: the bytes of `[chosen[row] for row in rows]` as int64. None unless
+  // each row is in range, and finds an int there that is not negative.
+  static py::object among(const py::list& chosen, py::handle rows);
+
   // It lasts as long as this object, and the table's memory.
   ArrayView view() const;
   const py::object& table() const { return table_; }
