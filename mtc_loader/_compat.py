@@ -297,17 +297,22 @@ def sender_for(queue: Any) -> Callable[[bytes], bool] | None:
     return send
 
 
-def batch_reader(iterator: object) -> Callable[[], Any] | None:
-    """For PyTorch's own iterator over workers and a map-style dataset: what gives its next batch.
+def batch_reader(iterator: Any) -> Callable[[], Any] | None:
+    """For PyTorch's own iterator over workers: its `next()`, without the range for the profiler.
 
-    Its `next()` adds nothing to that but a range for the profiler, and a count that nothing reads.
+    None over an IterableDataset, whose length `next()` also checks.
     """
     cls = _find(torch.utils.data.dataloader, "_MultiProcessingDataLoaderIter")
     is_stock = type(iterator) is cls and is_unpatched(cls, "__next__")
-    dataset = _find(iterator, "_dataset") if is_stock else None
-    if dataset is not None and not isinstance(dataset, torch.utils.data.IterableDataset):
-        return _find(iterator, "_next_data")  # type: ignore[no-any-return]
-    return None
+    if not is_stock or not _has(iterator, "_dataset", "_next_data", "_num_yielded"):
+        return None
+
+    def read() -> Any:
+        batch = iterator._next_data()
+        iterator._num_yielded += 1
+        return batch
+
+    return None if isinstance(iterator._dataset, torch.utils.data.IterableDataset) else read
 
 
 class Workers(NamedTuple):

@@ -103,9 +103,10 @@ def test_the_loaders_range_for_the_profiler_is_skipped_on_our_thread_alone(monke
     monkeypatch.setattr(
         torch.autograd.profiler, "record_function", lambda name: names.append(name) or theirs(name)
     )
-    loader = DataLoader(range(3), num_workers=1)
+    loader = type("Subclass", (DataLoader,), {})(range(3), num_workers=1, persistent_workers=True)
     assert numbers(Prefetcher(loader, "cpu", background=background)) == [0, 1, 2]
     assert bool(names) != background
+    assert loader._iterator._num_yielded == 3
 
 
 def test_a_patched_next_is_not_passed_by(monkeypatch):

@@ -6,7 +6,6 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from .. import _compat
 from .._devices import cuda_is_usable, prepare_to_pin
@@ -76,8 +75,7 @@ class Feed:
         self.table = table_of(source.iterable, iterator) if gathers else None
         # A subclass whose __iter__ is a generator starts its workers at the first pull.
         self._may_start_workers = self.gate is None
-        is_unseen = type(source.iterable) is DataLoader and source.is_read_in_background
-        read = _compat.batch_reader(iterator) if is_unseen else None
+        read = _compat.batch_reader(iterator) if source.is_read_in_background else None
         self._pulled = itertools.starmap(read, itertools.repeat(())) if read else iterator
         self.iterator = iterator
 
