@@ -286,6 +286,8 @@ def sender_for(queue: Any) -> Callable[[bytes], bool] | None:
     """What `put` has its thread do with a pickled item. It says whether the queue took it."""
     if pipe_of(queue) is None or not _has(queue, "_notempty", "_closed", "_sem", "_writer"):
         return None
+    if not _has_stock_method(queue, "put"):
+        return None
 
     def send(pickled: bytes) -> bool:
         with queue._notempty:  # It keeps that thread from closing the pipe.

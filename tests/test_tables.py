@@ -9,7 +9,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import MIB, assert_same, by_to, library
-from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    RandomSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+)
 
 from mtc_loader import Prefetcher
 
@@ -77,6 +84,12 @@ def test_subsets_are_gathered(device, fetches, kind):
     assert compare(device, dataset, fetches, batch_size=2, shuffle=True, drop_last=True)
 
 
+@pytest.mark.parametrize("arange", [np.arange, torch.arange])
+def test_a_subsets_list_is_gathered_for_a_sampler_over_an_array(device, fetches, arange):
+    dataset = Subset(TensorDataset(torch.rand(8, 3)), [7, 5, 3, 1])
+    assert compare(device, dataset, fetches, batch_size=2, sampler=SubsetRandomSampler(arange(4)))
+
+
 class Doubling(TensorDataset):
     def __getitem__(self, index):
         return (2 * self.tensors[0][index],)
@@ -96,9 +109,6 @@ UNUSUAL = {
     "conjugate": (TensorDataset(ROWS.cfloat().conj()), {"batch_size": 2}),
     "gradient": (TensorDataset(ROWS.clone().requires_grad_()), {"batch_size": 2}),
     "negative": (TensorDataset(ROWS), {"batch_sampler": [[-1, 0]]}),
-    "negative in a list": (Subset(WHOLE, [4, -2, 1]), {"batch_size": 3}),
-    "NumPy's int in a list": (Subset(WHOLE, [4, np.int64(2)]), {"batch_size": 2}),
-    "negative row of a list": (Subset(WHOLE, [4, 2, 1]), {"batch_sampler": [[0, -2]]}),
     "tuples": (TensorDataset(ROWS), {"batch_sampler": [(1, 0)]}),
     "bools": (TensorDataset(ROWS), {"batch_sampler": [[True, True]]}),
 }
@@ -118,6 +128,13 @@ def test_a_row_that_does_not_exist_raises_the_plain_error_in_its_place(device):
     with pytest.raises(IndexError, match="index 6 is out of bounds"):
         next(batches)
     assert_same(next(batches), [ROWS[1:2].to(device)])
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rows"), [([4, -2, 1], [0, 1]), ([4, np.int64(2)], [0, 1]), ([4, 2, 1], [0, -2])]
+)
+def test_unusual_numbers_in_or_for_a_subsets_list_find_their_rows(device, fetches, chosen, rows):
+    assert compare(device, Subset(WHOLE, chosen), fetches, batch_sampler=[rows])
 
 
 def test_a_row_past_the_end_of_a_subsets_list_raises_the_plain_error(device):

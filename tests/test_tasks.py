@@ -1,10 +1,11 @@
 """How a loader's indices reach its workers, and its batches our thread."""
 
 import multiprocessing
-import multiprocessing.queues
 import pickle
 import threading
 import time
+from multiprocessing.queues import Queue
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -19,13 +20,14 @@ from mtc_loader._workers.tasks import _Tasks
 @pytest.fixture
 def by_thread(monkeypatch):
     """The tasks that were left to a queue's own thread."""
-    tasks, put = [], multiprocessing.queues.Queue.put
+    tasks, dumps = [], ForkingPickler.dumps
 
-    def noting(queue, task, *args):
-        tasks.append(task)
-        put(queue, task, *args)
+    def noting(task, *args):
+        if threading.current_thread().name == "QueueFeederThread":
+            tasks.append(task)
+        return dumps(task, *args)
 
-    monkeypatch.setattr(multiprocessing.queues.Queue, "put", noting)
+    monkeypatch.setattr(ForkingPickler, "dumps", noting)
     return tasks
 
 
@@ -77,6 +79,14 @@ def test_a_task_does_not_overtake_one_that_the_queues_thread_still_holds():
     tasks.put((1, [5]))
     released.set()
     assert [tasks.get(timeout=60) for _ in range(2)] == [(0, "first"), (1, [5])]
+
+
+def test_a_patched_put_is_not_passed_by(monkeypatch):
+    put, get = Queue.put, Queue.get
+    monkeypatch.setattr(Queue, "put", lambda self, x, *a, **k: put(self, {"item": x}, *a, **k))
+    monkeypatch.setattr(Queue, "get", lambda self, *a, **k: get(self, *a, **k)["item"])
+    options = {"num_workers": 1, "prefetch_factor": 1, "multiprocessing_context": "fork"}
+    assert numbers(Prefetcher(DataLoader(range(8), timeout=20, **options), "cpu")) == list(range(8))
 
 
 def test_a_closed_queue_refuses_a_task():

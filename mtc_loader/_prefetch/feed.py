@@ -136,7 +136,10 @@ class Feed:
         if entry.ended:
             self.ended = True
             self.mailbox.end_pull()
-        if entry.ended or not entry.read or self.closed:
+        if self.closed:
+            entry.error = None  # Its traceback leads back to the entry, and holds the workers.
+            return None
+        if entry.ended or not entry.read:
             return None
         if entry.error is None:
             self._start_copy(entry)

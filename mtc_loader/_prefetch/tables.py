@@ -80,11 +80,9 @@ def _rows_of(dataset: Any, indices: list[Any] | memoryview) -> list[_C.Rows] | N
     while type(dataset) is Subset and "__getitems__" not in vars(dataset):
         chosen = dataset.indices
         try:
-            if type(chosen) is list:
-                if (picked := _C.Rows.among(chosen, indices)) is None:
-                    return None
+            if type(chosen) is list and (picked := _C.Rows.among(chosen, indices)):
                 indices = memoryview(picked).cast("q")
-            elif type(chosen) in (tuple, range):
+            elif type(chosen) in (list, tuple, range):
                 indices = [chosen[index] for index in indices]
             elif _is_index_array(chosen) and _are_ints(indices):
                 indices = np.asarray(chosen)[np.asarray(indices)].astype(np.int64).data
