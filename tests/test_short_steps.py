@@ -85,7 +85,7 @@ def test_a_list_is_pulled_in_cpp_once_the_readers_copies_have_ended(device, pull
         seen.append(batch.cpu())
         time.sleep(0.1 * (len(seen) == 3))
     assert_same(seen, source)
-    assert len(pulls) < 8
+    assert len(pulls) < 7, "a second round of three ran the reader's Python"
 
 
 def test_a_patched_iterator_class_is_not_passed_by(device, pulls, monkeypatch):
