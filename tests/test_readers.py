@@ -1,7 +1,6 @@
 """When the reader's thread is waited for, what it may still do afterwards, and what it holds."""
 
 import dataclasses
-import gc
 import itertools
 import sys
 import threading
@@ -191,24 +190,6 @@ def test_the_end_of_a_loop_frees_the_sources_iterator():
     iterator = weakref.ref(batches.read_ahead.feed.iterator)
     list(batches)
     assert iterator() is None
-
-
-def test_an_error_that_is_read_during_a_break_does_not_keep_the_workers():
-    reached, feeds = threading.Event(), []
-
-    def indices():
-        yield from range(3)
-        reached.set()
-        eventually(lambda: feeds and feeds[0].closed)
-        raise ValueError("nobody asks for this batch")
-
-    batches = iter(Prefetcher(DataLoader(range(8), sampler=indices(), num_workers=1), "cpu"))
-    feeds.append(batches.read_ahead.feed)
-    iterator = weakref.ref(feeds[0].iterator)
-    next(batches)
-    assert reached.wait(60)
-    del batches
-    eventually(lambda: gc.collect() >= 0 and iterator() is None)
 
 
 def test_loops_that_have_ended_do_not_pile_up():

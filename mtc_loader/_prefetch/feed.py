@@ -137,7 +137,7 @@ class Feed:
             self.ended = True
             self.mailbox.end_pull()
         if self.closed:
-            entry.error = None  # Its traceback leads back to the entry, and holds the workers.
+            entry.drop_error()
             return None
         if entry.ended or not entry.read:
             return None

@@ -106,7 +106,9 @@ class ThreadReader:
             entry.copy.prepare()
         elif entry.batch is None:  # It is the source's error, and not the copy's.
             _add_note(entry.error)
-        if not self._feed.closed:
+        if self._feed.closed:
+            entry.drop_error()
+        else:
             self._feed.post(entry)
 
 

@@ -16,8 +16,9 @@ namespace mtc {
 // the cache and the TLB, so many threads are far quicker than one. The graph does not suit a few
 // MiB of them: passing from node to node takes longer than the gather, and its threads then spin
 // for about a millisecond, which slows a step that shares a core with one of them. So the caller
-// runs every stage, and threads that soon sleep again only take shares of the filling. The same goes
-// for a few MiB of any batch while the caller's stream is idle, as the step waits for those too.
+// runs every stage, and threads that soon sleep again only take shares of the filling. The same
+// goes for a few MiB of any batch while the caller's stream is idle, as the step waits for those
+// too.
 
 // The threads that help with such a gather. They start on first use.
 class Gatherers {

@@ -1,5 +1,7 @@
 #include "python/entry.h"
 
+#include <utility>
+
 #include "python/errors.h"
 #include "python/gil.h"
 
@@ -41,6 +43,15 @@ void Entry::start_copy(const std::function<CopyPtr()>& start, bool takes_early) 
     error = exception_of(std::current_exception());
   }
   start_seconds += seconds_between(began, Clock::now());
+}
+
+// The frames of its traceback hold this entry, the source's iterator, and often the error itself.
+// Left to the garbage collector, each of a loader's workers would stall it for five seconds.
+void Entry::drop_error() {
+  const py::object dropped = std::exchange(error, py::none());
+  if (PyExceptionInstance_Check(dropped.ptr())) {
+    PyException_SetTraceback(dropped.ptr(), Py_None);
+  }
 }
 
 }  // namespace mtc

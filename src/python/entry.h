@@ -21,6 +21,8 @@ struct Entry {
   // Stores the copy that the function starts, or its error. Ctrl-C passes through here too.
   // With `takes_early`, it stores the finished batch where it can.
   void start_copy(const std::function<CopyPtr()>& start, bool takes_early = false);
+  // For an error that nobody will receive.
+  void drop_error();
 
   bool read = false;
   bool ended = false;

@@ -342,7 +342,7 @@ void Mailbox::clear() {
   end_pull();
   // Dropping a copy may release the GIL, so the member is emptied first.
   for (const std::shared_ptr<Entry>& entry : std::exchange(entries_, {})) {
-    entry->error = py::none();  // Its traceback leads back to the entry.
+    entry->drop_error();
   }
 }
 

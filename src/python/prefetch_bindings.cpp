@@ -32,6 +32,7 @@ void bind_prefetch(py::module_& module) {
   py::class_<Entry, std::shared_ptr<Entry>>(module, "Entry", py::module_local())
       .def(py::init<>())
       .def("read_from", &Entry::read_from)
+      .def("drop_error", &Entry::drop_error)
       .def("copy_late",
            [](Entry& entry, std::shared_ptr<Slot> slot, const py::list& objects, const Spec& spec) {
              entry.late_copy = late_copy_of(std::move(slot), objects, spec);
