@@ -47,6 +47,12 @@ def test_a_worker_that_keeps_up_gets_its_indices_from_the_reader(by_thread, kind
     assert len(by_thread) < 25
 
 
+def test_the_consumers_thread_leaves_the_indices_to_the_queue(by_thread):
+    loader = DataLoader(range(9), num_workers=1, prefetch_factor=1)
+    assert numbers(Prefetcher(loader, "cpu", background=False)) == list(range(9))
+    assert [task[1] for task in by_thread if task] == [[number] for number in range(9)]
+
+
 @pytest.mark.parametrize(
     ("task", "is_direct"),
     [

@@ -60,8 +60,7 @@ class Feed:
         if iterator is self.iterator:
             return
         source, settings, kind = self.source, self.source.settings, self._device.type
-        self.gate = gate_of(iterator)
-        send_tasks_directly(iterator)
+        self._reach_workers(iterator)
         #: Whether an abandoned `next()` can be repeated.
         self.resumable = self.gate is not None
         self._from_processes = source.passes_workers_on or _compat.workers_are_processes(iterator)
@@ -203,11 +202,16 @@ class Feed:
         for draws in self.draws:
             draws.after_draw(self.mailbox.posted + 1, self.mailbox.delivered)
 
+    def _reach_workers(self, iterator: object) -> None:
+        self.gate = gate_of(iterator)
+        # On the consumer's thread, Ctrl-C in the middle of sending would lose a batch.
+        if self.source.is_read_in_background:
+            send_tasks_directly(iterator)
+
     def _find_gate(self) -> None:
         source = self.source
         if source.has_persistent_workers:
-            self.gate = gate_of(source.kept_iterator())
-            send_tasks_directly(source.kept_iterator())
+            self._reach_workers(source.kept_iterator())
         # Without a gate, a pull ahead of time could time out, or be impossible to end at a break.
         at_risk = source.has_persistent_workers or (source.has_workers and source.loader.timeout)
         if at_risk and self.gate is None:
