@@ -1,17 +1,19 @@
 """The examples and the commands run."""
 
+import gc
 import itertools
 import json
+import multiprocessing
 import os
 import re
 import time
 
 import pytest
 import torch
-from support import MIB, ROOT, run_python, torchrun
+from support import MIB, ROOT, run_python, torchrun, worker_loader
 
 from mtc_loader import Prefetcher
-from mtc_loader.bench import whole_jobs
+from mtc_loader.bench import trainers, whole_jobs
 from mtc_loader.bench.timing import Bench
 
 EXAMPLES = ROOT / "examples"
@@ -128,3 +130,16 @@ def test_a_trace_shows_uploads_overlapping_kernels(tmp_path):
         for kernel in kernels
         for upload in uploads
     )
+
+
+def test_the_benchmark_lets_a_trainers_abandoned_workers_end_by_themselves(monkeypatch):
+    gc.collect()
+    others, killed = set(multiprocessing.active_children()), []
+    cycle = [iter(worker_loader([0] * 9))]
+    cycle.append(cycle)
+    (worker,) = set(multiprocessing.active_children()) - others
+    monkeypatch.setattr(worker, "terminate", lambda: killed.append(worker) or worker.kill())
+    del cycle
+    trainers.end_abandoned_workers()
+    assert not killed
+    assert not worker.is_alive()

@@ -1,10 +1,12 @@
 """Real models with random weights in each trainer, with and without us."""
 
+import gc
 import logging
 import statistics
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from multiprocessing.queues import Queue
 from time import perf_counter
 from typing import Any
 
@@ -198,8 +200,17 @@ def races(bench: Bench, names: tuple[str, ...] = tuple(TRAINERS)) -> Iterator[Ta
                     times[way].append(
                         _pace(run, _Timed(model.cuda(), loss_of), loader, way == OURS)
                     )
+                    end_abandoned_workers()
             table.rows[name] = {way: statistics.median(each) for way, each in times.items()}
         yield table
+
+
+def end_abandoned_workers() -> None:
+    """A trainer leaves its loader in a cycle, which must not be collected in a later run's time."""
+    # If its queues are collected with it, PyTorch waits five seconds for each worker.
+    queues = [each for each in gc.get_objects() if type(each) is Queue]
+    gc.collect()
+    queues.clear()
 
 
 def _pace(run: Callable[[_Timed, Any, bool], None], *arguments: Any) -> float:
