@@ -299,13 +299,17 @@ def sender_for(queue: Any) -> Callable[[bytes], bool] | None:
     return send
 
 
+def _is_stock_iterator(iterator: object, name: str) -> bool:
+    cls = _find(torch.utils.data.dataloader, name)
+    return type(iterator) is cls and is_unpatched(cls, "__next__")
+
+
 def batch_reader(iterator: Any) -> Callable[[], Any] | None:
     """For PyTorch's own iterator over workers: its `next()`, without the range for the profiler.
 
     None over an IterableDataset, whose length `next()` also checks.
     """
-    cls = _find(torch.utils.data.dataloader, "_MultiProcessingDataLoaderIter")
-    is_stock = type(iterator) is cls and is_unpatched(cls, "__next__")
+    is_stock = _is_stock_iterator(iterator, "_MultiProcessingDataLoaderIter")
     if not is_stock or not _has(iterator, "_dataset", "_next_data", "_num_yielded"):
         return None
 
@@ -383,8 +387,7 @@ def index_reader(iterator: object) -> Callable[[], Any] | None:
 
     Its `next()` fetches those, counts the batch, and names the time for the profiler.
     """
-    cls = _find(torch.utils.data.dataloader, "_SingleProcessDataLoaderIter")
-    is_stock = type(iterator) is cls and is_unpatched(cls, "__next__")
+    is_stock = _is_stock_iterator(iterator, "_SingleProcessDataLoaderIter")
     if is_stock and all(_has_stock_method(iterator, x) for x in ("_next_data", "_next_index")):
         return _find(iterator, "_next_index")  # type: ignore[no-any-return]
     return None
