@@ -13,13 +13,14 @@
 namespace mtc {
 namespace {
 
-bool is_plain_table(py::handle table, int64_t last_row) {
+bool is_plain_table(py::handle table, uint64_t last_row) {
   if (Py_TYPE(table.ptr()) != tensor_type()) {
     return false;
   }
   const at::TensorBase& tensor = tensor_of(table.ptr());
   if (!tensor.is_cpu() || !has_plain_storage(tensor) || tensor.requires_grad() ||
-      tensor.dim() == 0 || std::cmp_greater(tensor.dim(), kMaxRank) || tensor.size(0) <= last_row) {
+      tensor.dim() == 0 || std::cmp_greater(tensor.dim(), kMaxRank) ||
+      std::cmp_less_equal(tensor.size(0), last_row)) {
     return false;
   }
   // Only a stack of four or five dimensions can come out channels-last.
@@ -67,9 +68,10 @@ py::object Rows::of(const py::tuple& tables, py::handle rows) {
   if (numbers->empty() || tables.empty()) {
     return py::none();
   }
-  const auto [first_row, last_row] = std::ranges::minmax(*numbers);
-  if (first_row < 0) {
-    return py::none();
+  // A negative row counts as past any end. minmax would mispredict a branch for every other pair.
+  uint64_t last_row = 0;
+  for (const int64_t row : *numbers) {
+    last_row = std::max(last_row, static_cast<uint64_t>(row));
   }
   py::list batch;
   for (const py::handle table : tables) {
