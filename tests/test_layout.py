@@ -1,6 +1,7 @@
 """The rules of the package: imports run one way, and private names of others stay in one file."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,17 @@ def test_imports_run_one_way():
             own = ORDER.index(Path(path.parts[0]).stem)
             for name in names:
                 assert ORDER.index(name if name in ORDER else "__init__") < own, (path, name)
+
+
+def test_includes_run_one_way():
+    folders = ["plan", "device", "sources", "engine", "python"]
+    source = Path(__file__).parents[1] / "src"
+    if not source.is_dir():
+        pytest.skip("needs the C++ sources")
+    for index, folder in enumerate(folders):
+        for path in (source / folder).rglob("*.*"):
+            included = set(re.findall(r'#include "(\w+)/', path.read_text()))
+            assert included <= set(folders[: index + 1]), path
 
 
 def test_only_compat_uses_private_names_of_others():

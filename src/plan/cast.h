@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "device/placement.h"
+#include "plan/number.h"
 
 namespace mtc {
 
