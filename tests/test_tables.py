@@ -142,6 +142,14 @@ def test_a_row_past_the_end_of_a_subsets_list_raises_the_plain_error(device):
         list(Prefetcher(DataLoader(Subset(WHOLE, [0, 1]), batch_sampler=[[0, 2]]), device))
 
 
+def test_a_number_too_large_for_a_subsets_array_raises_the_plain_error(device):
+    loader = DataLoader(Subset(TensorDataset(ROWS), np.arange(6)), sampler=[2**64 - 1])
+    with pytest.raises((OverflowError, IndexError)) as plain:
+        list(loader)
+    with pytest.raises(plain.type):
+        list(Prefetcher(loader, device))
+
+
 def test_a_batch_has_the_rows_of_the_moment_of_its_pull(device):
     table = torch.zeros(8, MIB)
     batches = iter(Prefetcher(DataLoader(TensorDataset(table), 4), device))

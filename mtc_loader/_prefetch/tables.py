@@ -85,10 +85,10 @@ def _rows_of(dataset: Any, indices: list[Any] | memoryview) -> list[_C.Rows] | N
             elif type(chosen) in (list, tuple, range):
                 indices = [chosen[index] for index in indices]
             elif _is_index_array(chosen) and _are_ints(indices):
-                indices = np.asarray(chosen)[np.asarray(indices)].astype(np.int64).data
+                indices = np.asarray(chosen)[np.asarray(indices, np.int64)].astype(np.int64).data
             else:
                 return None
-        except (IndexError, TypeError):
+        except (IndexError, OverflowError, TypeError):
             return None
         dataset = dataset.dataset
     if type(dataset) is not TensorDataset or hasattr(dataset, "__getitems__"):
