@@ -54,9 +54,10 @@ class Pad:
             side: Where the padding goes in every dimension. "left" is in front.
 
         Raises:
-            TypeError: `value` is no number, or `multiple_of` no integer.
-            ValueError: `side` or `multiple_of` is not valid. Mixed ranks or dtypes, and a value
-                that does not fit, raise an error when the batch is copied.
+            TypeError: `value` is no number, or `multiple_of` no integer. The copy raises it for an
+                item that is no tensor or array.
+            ValueError: `side` or `multiple_of` is not valid. The copy raises it for mixed ranks or
+                dtypes, and for a value that does not fit.
         """
         if side not in ("left", "right"):
             raise ValueError(f'side must be "left" or "right", got {side!r}')

@@ -23,13 +23,14 @@ class PrefetchStats:
         source_seconds: The time spent waiting for the source.
         staging_seconds: The time spent taking batches apart and copying them to pinned memory.
         wait_seconds: The time that your loop spent in `next()`.
-        consumer_seconds: The time between one `next()` and the following.
+        consumer_seconds: The time between one `next()` and the following, and the time for which
+            `next()` waited for the GPU to catch up.
         state_seconds: The time spent asking the source for its state, and copying that.
         plain_routes: One sentence for each type or loader that took a slower route, with the cure.
         gil_seconds: The time that our thread spent in Python, outside the source's own code. A
             step that is bound by its kernel launches loses that time to the GIL.
         stream_wait_seconds: The time that your stream waited for uploads of 1 MiB or more, after
-            `next()` had returned.
+            `next()` had returned. An upload in your own stream is not counted.
 
     Example:
         batches = Prefetcher(loader, "cuda")

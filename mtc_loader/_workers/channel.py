@@ -97,6 +97,6 @@ def open_channel(options: Settings) -> Channel | None:
     try:
         return Channel(options)
     except OSError as error:
-        message = f"mtc_loader: workers send their batches the ordinary, slower way ({error})"
+        message = f"mtc_loader: workers send batches the ordinary, slower way ({error})"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return None
