@@ -275,11 +275,17 @@ def wrap_worker_queue(iterator: Any, wrapper: type) -> Any:
     return queue
 
 
-def wrap_task_queues(iterator: object, wrapper: type) -> None:
-    """Puts `wrapper(queue)` around each queue that a worker takes its indices from, once."""
+def wrap_task_queues(iterator: object, wrapper: type) -> list[Any]:
+    """Puts `wrapper(queue)` around each queue that a worker takes its indices from, once.
+
+    Returns the queues that this call has wrapped.
+    """
     queues = _find(iterator, "_index_queues") if is_worker_iterator(iterator) else None
-    if type(queues) is list:
-        queues[:] = [each if isinstance(each, wrapper) else wrapper(each) for each in queues]
+    if type(queues) is not list:
+        return []
+    bare = [each for each in queues if not isinstance(each, wrapper)]
+    queues[:] = [each if isinstance(each, wrapper) else wrapper(each) for each in queues]
+    return bare
 
 
 def sender_for(queue: Any) -> Callable[[bytes], bool] | None:

@@ -4,6 +4,7 @@ import multiprocessing
 import pickle
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.queues import Queue
 from multiprocessing.reduction import ForkingPickler
 
@@ -31,6 +32,11 @@ def by_thread(monkeypatch):
     return tasks
 
 
+def on_a_thread(put, task):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(put, task).result()
+
+
 @pytest.mark.parametrize("kind", ["plain", "stateful", "timm"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_worker_that_keeps_up_gets_its_indices_from_the_reader(by_thread, kind):
@@ -53,6 +59,14 @@ def test_the_consumers_thread_leaves_the_indices_to_the_queue(by_thread):
     assert [task[1] for task in by_thread if task] == [[number] for number in range(9)]
 
 
+def test_a_plain_loop_after_ours_leaves_the_indices_to_the_queue(by_thread):
+    loader = DataLoader(range(9), num_workers=1, prefetch_factor=1, persistent_workers=True)
+    assert numbers(Prefetcher(loader, "cpu")) == list(range(9))
+    by_thread.clear()
+    assert numbers(loader) == list(range(9))
+    assert [task[1] for task in by_thread if type(task) is tuple] == [[row] for row in range(9)]
+
+
 @pytest.mark.parametrize(
     ("task", "is_direct"),
     [
@@ -67,7 +81,7 @@ def test_the_consumers_thread_leaves_the_indices_to_the_queue(by_thread):
 )
 def test_only_small_and_plain_tasks_are_sent_directly(by_thread, task, is_direct):
     queue = multiprocessing.Queue()
-    _Tasks(queue).put(task)
+    on_a_thread(_Tasks(queue).put, task)
     assert (queue.qsize(), queue.get(timeout=60), queue.qsize()) == (1, task, 0)
     assert len(by_thread) == (not is_direct)
 
@@ -82,7 +96,7 @@ def test_a_task_does_not_overtake_one_that_the_queues_thread_still_holds():
 
     tasks = _Tasks(multiprocessing.Queue())
     tasks.put((0, Slow()))
-    tasks.put((1, [5]))
+    on_a_thread(tasks.put, (1, [5]))
     released.set()
     assert [tasks.get(timeout=60) for _ in range(2)] == [(0, "first"), (1, [5])]
 
@@ -99,7 +113,7 @@ def test_a_closed_queue_refuses_a_task():
     tasks = _Tasks(multiprocessing.Queue())
     tasks.close()
     with pytest.raises(ValueError, match="closed"):
-        tasks.put((0, [1]))
+        on_a_thread(tasks.put, (0, [1]))
 
 
 def test_persistent_workers_serve_the_plain_loader_and_later_prefetchers_alike():

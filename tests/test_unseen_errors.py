@@ -1,8 +1,11 @@
-"""An error that nobody receives does not keep a loader's workers."""
+"""An error that nobody receives does not keep a loader's workers, and is not changed."""
 
 import gc
 import threading
+import traceback
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 from support import as_is, eventually
@@ -73,3 +76,44 @@ def test_a_workers_error_was_read_before_a_break():
     batches = [iter(Prefetcher(DataLoader(BadThird(), num_workers=1), "cpu", depth=2))]
     iterator = break_after_one(batches, lambda feed: feed.mailbox.size == 2)
     eventually(lambda: iterator() is None)
+
+
+class StopsAtThird(BadThird):
+    def __getitem__(self, index):
+        return next(iter([])) if index == 2 else index
+
+
+def gives_up():
+    yield from range(4)
+    try:
+        raise KeyError
+    except KeyError as error:
+        last = error
+    raise RuntimeError from last
+
+
+@pytest.mark.parametrize("sampler_fails", [True, False])
+def test_workers_that_are_left_to_the_collector_are_told_to_end(monkeypatch, sampler_fails):
+    dataset, sampler = (range(9), gives_up()) if sampler_fails else (StopsAtThird(), None)
+    loader = DataLoader(dataset, sampler=sampler, num_workers=1)
+    batches = [iter(Prefetcher(loader, "cpu", depth=2))]
+    (worker,) = batches[0].read_ahead.feed.iterator._workers
+    # Without the last message, which is None, PyTorch waits five seconds for the worker.
+    sent, dumps = [], ForkingPickler.dumps
+    monkeypatch.setattr(ForkingPickler, "dumps", lambda x, *a: sent.append(x) or dumps(x, *a))
+    iterator = break_after_one(batches, lambda feed: feed.ended or feed.mailbox.size == 2)
+    del loader, sampler
+    eventually(lambda: gc.collect() >= 0 and iterator() is None and not worker.is_alive())
+    assert None in sent
+
+
+def test_an_error_that_the_user_holds_keeps_its_traceback():
+    def download():
+        raise OSError
+
+    with ThreadPoolExecutor() as pool:
+        shard = pool.submit(download)
+    source = (shard.result() if index else 0 for index in range(2))
+    batches = [iter(Prefetcher(source, "cpu", continues=False))]
+    break_after_one(batches, lambda feed: feed.mailbox.size == 1)
+    assert traceback.extract_tb(shard.exception().__traceback__)[-1].name == "download"

@@ -10,7 +10,7 @@ import torch
 from .. import _compat
 from .._devices import cuda_is_usable, prepare_to_pin
 from .._extension import _C
-from .._workers import Abandoned, Gate, Packet, Selection, current, gate_of, send_tasks_directly
+from .._workers import Abandoned, Gate, Packet, Selection, current, gate_of, take_over_tasks
 from .disposal import dispose
 from .draws import Draws
 from .history import History
@@ -204,9 +204,7 @@ class Feed:
 
     def _reach_workers(self, iterator: object) -> None:
         self.gate = gate_of(iterator)
-        # On the consumer's thread, Ctrl-C in the middle of sending would lose a batch.
-        if self.source.is_read_in_background:
-            send_tasks_directly(iterator)
+        take_over_tasks(iterator)
 
     def _find_gate(self) -> None:
         source = self.source

@@ -6,7 +6,7 @@ from .gate import Abandoned, Gate, Waiter, current, gate_of
 from .joining import join_running_workers
 from .launching import can_pack, packing_workers
 from .messages import Packet, Unpacking
-from .tasks import send_tasks_directly
+from .tasks import take_over_tasks
 
 __all__ = [
     "Abandoned",
@@ -24,5 +24,5 @@ __all__ = [
     "open_channel",
     "packed_collate",
     "packing_workers",
-    "send_tasks_directly",
+    "take_over_tasks",
 ]

@@ -5,6 +5,8 @@ That thread would wake for each batch, and take the GIL from the step twice.
 
 import pickle
 import select
+import threading
+import weakref
 from typing import Any
 
 from .. import _compat
@@ -25,10 +27,12 @@ class _Tasks:
         return getattr(self._tasks, name)
 
     def put(self, task: Any, *args: Any, **kwargs: Any) -> None:
+        # Ctrl-C comes to the main thread, where it would lose a task in the middle of sending.
+        send = None if threading.current_thread() is threading.main_thread() else self._send
         # If the worker has received all earlier tasks, this one overtakes none, and has room.
-        if self._send and task is not None and _is_plain(task) and self._tasks.qsize() == 0:
+        if send and task is not None and _is_plain(task) and self._tasks.qsize() == 0:
             pickled = pickle.dumps(task)
-            if len(pickled) <= _MOST_BYTES and self._send(pickled):
+            if len(pickled) <= _MOST_BYTES and send(pickled):
                 return
         self._tasks.put(task, *args, **kwargs)
 
@@ -42,6 +46,9 @@ def _is_plain(part: Any) -> bool:
     return _PLAIN.issuperset(map(type, part)) or (type(part) is tuple and all(map(_is_plain, part)))
 
 
-def send_tasks_directly(iterator: object) -> None:
+def take_over_tasks(iterator: object) -> None:
     """Does nothing unless it is a known iterator over workers."""
-    _compat.wrap_task_queues(iterator, _Tasks)
+    if queues := _compat.wrap_task_queues(iterator, _Tasks):
+        # An error can leave the iterator to the garbage collector. If that found these queues to be
+        # garbage too, it would end them first, and then wait five seconds for each worker.
+        weakref.finalize(iterator, queues.clear).atexit = False

@@ -6,6 +6,19 @@
 #include "python/gil.h"
 
 namespace mtc {
+namespace {
+
+// PyTorch makes such an error as it raises it.
+bool stands_for_workers_error(py::handle error) {
+  const py::object args = py::getattr(error, "args", py::none());
+  if (!py::isinstance<py::tuple>(args) || py::len(args) != 1) {
+    return false;
+  }
+  const py::object message = args.cast<py::tuple>()[0];
+  return py::isinstance<py::str>(message) && message.contains(" in DataLoader worker process ");
+}
+
+}  // namespace
 
 void Entry::read_from(py::handle iterator) {
   if (PyIter_Check(iterator.ptr()) == 0) {
@@ -45,11 +58,11 @@ void Entry::start_copy(const std::function<CopyPtr()>& start, bool takes_early) 
   start_seconds += seconds_between(began, Clock::now());
 }
 
-// The frames of its traceback hold this entry, the source's iterator, and often the error itself.
-// Left to the garbage collector, each of a loader's workers would stall it for five seconds.
+// Its traceback holds this entry and the source's iterator, and so the loader's workers. That of a
+// worker's error holds the error too. Any other error may be the user's own, and stays as it is.
 void Entry::drop_error() {
   const py::object dropped = std::exchange(error, py::none());
-  if (PyExceptionInstance_Check(dropped.ptr())) {
+  if (stands_for_workers_error(dropped)) {
     PyException_SetTraceback(dropped.ptr(), Py_None);
   }
 }
