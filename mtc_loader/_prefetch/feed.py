@@ -204,7 +204,9 @@ class Feed:
 
     def _reach_workers(self, iterator: object) -> None:
         self.gate = gate_of(iterator)
-        take_over_tasks(iterator)
+        # On the consumer's thread, Ctrl-C inside a stand-in for the queue would lose a batch.
+        if self.source.is_read_in_background:
+            take_over_tasks(iterator)
 
     def _find_gate(self) -> None:
         source = self.source

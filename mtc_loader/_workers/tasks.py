@@ -27,7 +27,7 @@ class _Tasks:
         return getattr(self._tasks, name)
 
     def put(self, task: Any, *args: Any, **kwargs: Any) -> None:
-        # Ctrl-C comes to the main thread, where it would lose a task in the middle of sending.
+        # A later loop may run on the main thread, where Ctrl-C could interrupt the sending.
         send = None if threading.current_thread() is threading.main_thread() else self._send
         # If the worker has received all earlier tasks, this one overtakes none, and has room.
         if send and task is not None and _is_plain(task) and self._tasks.qsize() == 0:
