@@ -64,45 +64,77 @@ def test_a_copy_fails_during_a_break():
     eventually(lambda: gc.collect() >= 0 and iterator() is None)
 
 
+class CorruptFile(RuntimeError):
+    def __init__(self, code, prefix=""):
+        super().__init__(code, prefix)
+
+
 class BadThird:
+    def __init__(self, error):
+        self.error = error
+
     def __len__(self):
         return 9
 
     def __getitem__(self, index):
-        return 1 // (index - 2)
+        if index == 2:
+            raise self.error(1)
+        return index
 
 
-def test_a_workers_error_was_read_before_a_break():
-    batches = [iter(Prefetcher(DataLoader(BadThird(), num_workers=1), "cpu", depth=2))]
-    iterator = break_after_one(batches, lambda feed: feed.mailbox.size == 2)
-    eventually(lambda: iterator() is None)
+def has_read_on(feed):
+    return feed.ended or feed.mailbox.size == 2
 
 
-class StopsAtThird(BadThird):
-    def __getitem__(self, index):
-        return next(iter([])) if index == 2 else index
+@pytest.mark.parametrize("error", [ZeroDivisionError, CorruptFile, StopIteration])
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_workers_error_was_read_before_a_break(error, hidden):
+    loader, iterators = DataLoader(BadThird(error), num_workers=1), weakref.WeakSet()
+
+    def hiding():
+        iterators.add(iterator := iter(loader))
+        while True:
+            yield next(iterator)
+
+    source = type("Hiding", (), {"__iter__": lambda _: hiding()})() if hidden else loader
+    batches = [iter(Prefetcher(source, "cpu", depth=2, continues=False))]
+    iterator = break_after_one(batches, has_read_on)
+    eventually(lambda: iterator() is None and not iterators)
 
 
-def gives_up():
+def gives_up(keep):
+    yield from range(4)
+    try:
+        raise KeyError
+    except KeyError as error:
+        last, _kept = error, keep(error)
+    raise RuntimeError from last
+
+
+def fails_while_handling():
     yield from range(4)
     try:
         raise KeyError
     except KeyError as error:
         last = error
-    raise RuntimeError from last
+        yield {}[type(last)]
 
 
-@pytest.mark.parametrize("sampler_fails", [True, False])
-def test_workers_that_are_left_to_the_collector_are_told_to_end(monkeypatch, sampler_fails):
-    dataset, sampler = (range(9), gives_up()) if sampler_fails else (StopsAtThird(), None)
-    loader = DataLoader(dataset, sampler=sampler, num_workers=1)
+@pytest.mark.parametrize("make_sampler", [lambda: gives_up(id), fails_while_handling])
+def test_a_samplers_chain_of_errors_was_read_before_a_break(make_sampler):
+    loader = DataLoader(range(9), sampler=make_sampler(), num_workers=1)
+    iterator = break_after_one([iter(Prefetcher(loader, "cpu", depth=2))], has_read_on)
+    eventually(lambda: iterator() is None)
+
+
+def test_workers_that_are_left_to_the_collector_are_told_to_end(monkeypatch):
+    loader = DataLoader(range(9), sampler=gives_up(lambda error: [error]), num_workers=1)
     batches = [iter(Prefetcher(loader, "cpu", depth=2))]
     (worker,) = batches[0].read_ahead.feed.iterator._workers
     # Without the last message, which is None, PyTorch waits five seconds for the worker.
     sent, dumps = [], ForkingPickler.dumps
     monkeypatch.setattr(ForkingPickler, "dumps", lambda x, *a: sent.append(x) or dumps(x, *a))
-    iterator = break_after_one(batches, lambda feed: feed.ended or feed.mailbox.size == 2)
-    del loader, sampler
+    iterator = break_after_one(batches, has_read_on)
     eventually(lambda: gc.collect() >= 0 and iterator() is None and not worker.is_alive())
     assert None in sent
 

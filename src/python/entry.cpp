@@ -6,33 +6,26 @@
 #include "python/gil.h"
 
 namespace mtc {
-namespace {
-
-// PyTorch makes such an error as it raises it.
-bool stands_for_workers_error(py::handle error) {
-  const py::object args = py::getattr(error, "args", py::none());
-  if (!py::isinstance<py::tuple>(args) || py::len(args) != 1) {
-    return false;
-  }
-  const py::object message = args.cast<py::tuple>()[0];
-  return py::isinstance<py::str>(message) && message.contains(" in DataLoader worker process ");
-}
-
-}  // namespace
 
 void Entry::read_from(py::handle iterator) {
   if (PyIter_Check(iterator.ptr()) == 0) {
     throw py::type_error("expected an iterator");
   }
   const Deadline began = Clock::now();
-  PyObject* item = parking_at_exit([&] { return PyIter_Next(iterator.ptr()); });
+  // PyIter_Next would swallow a worker's StopIteration, which has to be discarded.
+  const iternextfunc next = Py_TYPE(iterator.ptr())->tp_iternext;
+  PyObject* item = parking_at_exit([&] { return next(iterator.ptr()); });
   source_seconds += seconds_between(began, Clock::now());
   if (item != nullptr) {
     batch = py::reinterpret_steal<py::object>(item);
   } else if (PyErr_Occurred() == nullptr) {
     ended = true;
   } else if (PyErr_ExceptionMatches(PyExc_Exception) != 0) {
+    ended = PyErr_ExceptionMatches(PyExc_StopIteration) != 0;
     error = exception_of(py::error_already_set());
+    if (ended) {
+      drop_error();
+    }
   } else {
     throw py::error_already_set();
   }
@@ -58,13 +51,8 @@ void Entry::start_copy(const std::function<CopyPtr()>& start, bool takes_early) 
   start_seconds += seconds_between(began, Clock::now());
 }
 
-// Its traceback holds this entry and the source's iterator, and so the loader's workers. That of a
-// worker's error holds the error too. Any other error may be the user's own, and stays as it is.
 void Entry::drop_error() {
-  const py::object dropped = std::exchange(error, py::none());
-  if (stands_for_workers_error(dropped)) {
-    PyException_SetTraceback(dropped.ptr(), Py_None);
-  }
+  discard(std::exchange(error, py::none()));
 }
 
 }  // namespace mtc
