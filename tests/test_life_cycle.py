@@ -3,6 +3,26 @@
 import pytest
 from support import run_python, run_script
 
+SLOW_CLOSE = """
+        asked, left, closing = (threading.Event() for _ in range(3))
+        class Connection:
+            def __del__(self, sleep=time.sleep):
+                closing.set()
+                while True:
+                    sleep(0.0001)
+        def read(index):
+            if index:
+                connection = Connection()
+                asked.set()
+                left.wait()
+                raise {error}
+            return index
+        for _ in Prefetcher(map(read, range(2)), device):
+            asked.wait()
+            break
+        left.set()
+        closing.wait()
+"""
 ENDINGS = {
     "live iterator": """
         batches = iter(Prefetcher(itertools.repeat([torch.ones(4 * MIB), torch.ones(3)]), device))
@@ -27,6 +47,9 @@ ENDINGS = {
         batches = iter(Prefetcher(source(), device))
         next(batches)
     """,
+    "source that ends while a local closes slowly": SLOW_CLOSE.format(error="StopIteration"),
+    "unseen error whose local closes slowly": SLOW_CLOSE.format(error="ValueError"),
+    "unseen error whose argument closes slowly": SLOW_CLOSE.format(error="ValueError(connection)"),
     "unread handle": "handle = start_copy(np.ones(32 * MIB), device)",
     "daemon thread that copies": """
         class Slow:

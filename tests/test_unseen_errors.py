@@ -86,7 +86,7 @@ def has_read_on(feed):
     return feed.ended or feed.mailbox.size == 2
 
 
-@pytest.mark.parametrize("error", [ZeroDivisionError, CorruptFile, StopIteration])
+@pytest.mark.parametrize("error", [ZeroDivisionError, CorruptFile])
 @pytest.mark.parametrize("hidden", [False, True])
 def test_a_workers_error_was_read_before_a_break(error, hidden):
     loader, iterators = DataLoader(BadThird(error), num_workers=1), weakref.WeakSet()
@@ -120,15 +120,26 @@ def fails_while_handling():
         yield {}[type(last)]
 
 
-@pytest.mark.parametrize("make_sampler", [lambda: gives_up(id), fails_while_handling])
+def hides_the_traceback():
+    yield from range(4)
+    raise RuntimeError from KeyError().with_traceback(None)
+
+
+@pytest.mark.parametrize(
+    "make_sampler", [lambda: gives_up(id), fails_while_handling, hides_the_traceback]
+)
 def test_a_samplers_chain_of_errors_was_read_before_a_break(make_sampler):
     loader = DataLoader(range(9), sampler=make_sampler(), num_workers=1)
     iterator = break_after_one([iter(Prefetcher(loader, "cpu", depth=2))], has_read_on)
     eventually(lambda: iterator() is None)
 
 
-def test_workers_that_are_left_to_the_collector_are_told_to_end(monkeypatch):
-    loader = DataLoader(range(9), sampler=gives_up(lambda error: [error]), num_workers=1)
+@pytest.mark.parametrize("sampler_fails", [True, False])
+def test_workers_that_are_left_to_the_collector_are_told_to_end(monkeypatch, sampler_fails):
+    if sampler_fails:
+        loader = DataLoader(range(9), sampler=gives_up(lambda error: [error]), num_workers=1)
+    else:
+        loader = DataLoader(BadThird(StopIteration), num_workers=1)
     batches = [iter(Prefetcher(loader, "cpu", depth=2))]
     (worker,) = batches[0].read_ahead.feed.iterator._workers
     # Without the last message, which is None, PyTorch waits five seconds for the worker.
@@ -149,3 +160,23 @@ def test_an_error_that_the_user_holds_keeps_its_traceback():
     batches = [iter(Prefetcher(source, "cpu", continues=False))]
     break_after_one(batches, lambda feed: feed.mailbox.size == 1)
     assert traceback.extract_tb(shard.exception().__traceback__)[-1].name == "download"
+
+
+def test_an_error_that_a_suspended_generator_holds_keeps_its_traceback():
+    def attempts():
+        try:
+            raise OSError
+        except OSError as error:
+            last = error
+        while True:
+            yield last
+
+    def source():
+        yield 0
+        raise RuntimeError from next(failures)
+
+    failures = attempts()
+    batches = [iter(Prefetcher(source(), "cpu", continues=False))]
+    iterator = break_after_one(batches, lambda feed: feed.mailbox.size == 1)
+    eventually(lambda: iterator() is None)
+    assert next(failures).__traceback__ is not None

@@ -12,20 +12,14 @@ void Entry::read_from(py::handle iterator) {
     throw py::type_error("expected an iterator");
   }
   const Deadline began = Clock::now();
-  // PyIter_Next would swallow a worker's StopIteration, which has to be discarded.
-  const iternextfunc next = Py_TYPE(iterator.ptr())->tp_iternext;
-  PyObject* item = parking_at_exit([&] { return next(iterator.ptr()); });
+  PyObject* item = parking_at_exit([&] { return PyIter_Next(iterator.ptr()); });
   source_seconds += seconds_between(began, Clock::now());
   if (item != nullptr) {
     batch = py::reinterpret_steal<py::object>(item);
   } else if (PyErr_Occurred() == nullptr) {
     ended = true;
   } else if (PyErr_ExceptionMatches(PyExc_Exception) != 0) {
-    ended = PyErr_ExceptionMatches(PyExc_StopIteration) != 0;
     error = exception_of(py::error_already_set());
-    if (ended) {
-      drop_error();
-    }
   } else {
     throw py::error_already_set();
   }

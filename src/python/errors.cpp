@@ -20,9 +20,18 @@ void set_error(const py::object& error) {
 // It counts them as the garbage collector would.
 Py_ssize_t references_from_own_traceback(py::handle error) {
   const auto first = py::reinterpret_steal<py::object>(PyException_GetTraceback(error.ptr()));
+  if (first.is_none()) {  // Before Python 3.12, a traceback that was cleared is None.
+    return 0;
+  }
   std::set<PyObject*> frames;
   for (auto* step = reinterpret_cast<PyTracebackObject*>(first.ptr()); step != nullptr;
        step = step->tb_next) {
+#if PY_VERSION_HEX < 0x030B0000
+    // Later versions do not visit the variables of a frame that can still run.
+    if (_PyFrameHasCompleted(step->tb_frame) == 0) {
+      continue;
+    }
+#endif
     frames.insert(reinterpret_cast<PyObject*>(step->tb_frame));
   }
   struct Search {
@@ -83,14 +92,16 @@ void discard(py::object error) {
   std::vector<py::object> chain;
   chain.push_back(std::move(error));
   while (!chain.empty()) {
-    const py::object link = std::move(chain.back());
+    py::object link = std::move(chain.back());
     chain.pop_back();
     if (link && PyExceptionInstance_Check(link.ptr()) &&
         Py_REFCNT(link.ptr()) == 1 + references_from_own_traceback(link)) {
       chain.push_back(py::reinterpret_steal<py::object>(PyException_GetCause(link.ptr())));
       chain.push_back(py::reinterpret_steal<py::object>(PyException_GetContext(link.ptr())));
-      PyException_SetTraceback(link.ptr(), Py_None);
+      parking_at_exit([&] { PyException_SetTraceback(link.ptr(), Py_None); });
     }
+    // Both steps can run the destructors of the source's variables.
+    parking_at_exit([&] { Py_XDECREF(link.release().ptr()); });
   }
 }
 
