@@ -116,7 +116,16 @@ class Padded:
         return self.sizes[:, 0]
 
     def mask(self, dim: int = 0) -> torch.Tensor:
-        """Booleans of [items, the padded size of the items' `dim`], true where there is data."""
+        """Booleans of [items, the padded size of the items' `dim`], true where there is data.
+
+        Raises:
+            IndexError: The items have no dimension `dim`.
+        """
+        rank = self.sizes.shape[1]
+        if not -rank <= dim < rank:
+            raise IndexError(
+                f"dim must be from {-rank} to {rank - 1} for items of rank {rank}, got {dim}"
+            )
         sizes = self.sizes[:, dim, None]
         size = self.values.shape[1:][dim]
         places = torch.arange(size, device=sizes.device)

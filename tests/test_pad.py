@@ -96,6 +96,14 @@ def test_the_masks_are_true_where_there_is_data(device, side):
     assert_same(got.mask(-1), got.mask(1))
 
 
+@pytest.mark.parametrize("dim", [2, -3])
+def test_a_mask_of_a_dimension_that_the_items_lack_names_their_rank(dim):
+    got = start_copy(Pad([torch.ones(2, 3)]), "cpu").get()
+    assert_same(got.mask(-2), got.mask(0))
+    with pytest.raises(IndexError, match=f"from -2 to 1 for items of rank 2, got {dim}"):
+        got.mask(dim)
+
+
 def test_an_empty_pad_has_no_rows(device, way):
     got = send(Pad([]), device, way)
     assert (got.values.shape, got.sizes.shape, got.mask().shape) == ((0, 0), (0, 1), (0, 0))
