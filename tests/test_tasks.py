@@ -86,6 +86,16 @@ def test_only_small_and_plain_tasks_are_sent_directly(by_thread, task, is_direct
     assert len(by_thread) == (not is_direct)
 
 
+def test_only_the_first_long_task_is_pickled_in_vain(monkeypatch):
+    tried, dumps = [], pickle.dumps
+    monkeypatch.setattr(pickle, "dumps", lambda task: tried.append(task[0]) or dumps(task))
+    tasks = _Tasks(multiprocessing.Queue())
+    for task in enumerate([[1], [2**40] * 999, [2**41] * 999]):
+        on_a_thread(tasks.put, task)
+        assert tasks.get(timeout=60) == task
+    assert tried == [0, 1]
+
+
 def test_a_task_does_not_overtake_one_that_the_queues_thread_still_holds():
     released = threading.Event()
 

@@ -32,7 +32,10 @@ class _Tasks:
         # If the worker has received all earlier tasks, this one overtakes none, and has room.
         if send and task is not None and _is_plain(task) and self._tasks.qsize() == 0:
             pickled = pickle.dumps(task)
-            if len(pickled) <= _MOST_BYTES and send(pickled):
+            if len(pickled) > _MOST_BYTES:
+                # Later tasks are likely to be as long, and the queue would pickle each one again.
+                self._send = None
+            elif send(pickled):
                 return
         self._tasks.put(task, *args, **kwargs)
 
