@@ -121,13 +121,14 @@ class Padded:
         Raises:
             IndexError: The items have no dimension `dim`.
         """
-        rank = self.sizes.shape[1]
-        if not -rank <= dim < rank:
+        try:  # A tracer could not follow a branch on the rank.
+            size = self.values.shape[1:][dim]
+        except IndexError:
+            rank = self.sizes.shape[1]
             raise IndexError(
                 f"dim must be from {-rank} to {rank - 1} for items of rank {rank}, got {dim}"
-            )
+            ) from None
         sizes = self.sizes[:, dim, None]
-        size = self.values.shape[1:][dim]
         places = torch.arange(size, device=sizes.device)
         return places < sizes if self.side == "right" else places >= size - sizes
 

@@ -104,6 +104,12 @@ def test_a_mask_of_a_dimension_that_the_items_lack_names_their_rank(dim):
         got.mask(dim)
 
 
+def test_a_model_that_makes_a_mask_can_be_traced():
+    got = start_copy(Pad([torch.ones(2), torch.ones(3)]), "cpu").get()
+    traced = torch.fx.symbolic_trace(lambda values, sizes: Padded(values, sizes).mask())
+    assert_same(traced(got.values, got.sizes), got.mask())
+
+
 def test_an_empty_pad_has_no_rows(device, way):
     got = send(Pad([]), device, way)
     assert (got.values.shape, got.sizes.shape, got.mask().shape) == ((0, 0), (0, 1), (0, 0))
