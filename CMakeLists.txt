@@ -62,11 +62,14 @@ add_library(mtc_core OBJECT
   src/device/staging_pool.cpp
   src/device/trace.cpp
   src/sources/block.cpp
+  src/sources/delivery_guess.cpp
   src/sources/file.cpp
   src/sources/mapping.cpp
   src/sources/slot_file.cpp
   src/engine/cpus.cpp
   src/engine/crew.cpp
+  src/engine/early_upload.cpp
+  src/engine/early_uploader.cpp
   src/engine/engine.cpp
   src/engine/flow.cpp
   src/engine/gate.cpp
@@ -95,28 +98,27 @@ if(MTC_EXTENSION)
     src/python/casts.cpp
     src/python/contiguity.cpp
     src/python/copy.cpp
-    src/python/entry.cpp
     src/python/errors.cpp
     src/python/file_arrays.cpp
-    src/python/finisher.cpp
     src/python/hand_off.cpp
-    src/python/mailbox.cpp
+    src/python/last_steps.cpp
     src/python/module.cpp
     src/python/out.cpp
-    src/python/pacer.cpp
     src/python/pairing.cpp
-    src/python/prefetch_bindings.cpp
+    src/python/queue/batch_queue.cpp
+    src/python/queue/bindings.cpp
+    src/python/queue/feed.cpp
+    src/python/queue/host_lead_limiter.cpp
+    src/python/queue/queued_batch.cpp
+    src/python/queue/state_copy.cpp
+    src/python/queue/thread_state.cpp
+    src/python/queue/totals.cpp
     src/python/received_memory.cpp
     src/python/record.cpp
-    src/python/rest.cpp
     src/python/rows.cpp
     src/python/runtime.cpp
     src/python/shaper.cpp
-    src/python/state_copy.cpp
-    src/python/tap.cpp
     src/python/tensor_object.cpp
-    src/python/thread_state.cpp
-    src/python/totals.cpp
     src/python/treatments.cpp
     src/python/tree.cpp
     src/python/walk_block.cpp

@@ -7,7 +7,7 @@ can only turn up once the program has imported it.
 
 import functools
 import inspect
-import multiprocessing.queues
+import multiprocessing
 import pickle
 import sys
 from collections import OrderedDict
@@ -21,6 +21,8 @@ import torch
 _STATEFUL_LOADER = "torchdata.stateful_dataloader.stateful_dataloader"
 _LOOP_KINDS = ("fit", "evaluation", "prediction")
 _NEEDS_SAMPLER = "_requires_distributed_sampler"
+# The methods of a loader's iterator that see a batch. One without workers has the first two.
+_RECEIVERS = ("__next__", "_next_data", "_process_data", "_get_data", "_try_get_data")
 _MISSING: Any = object()
 
 
@@ -234,12 +236,16 @@ def own_worker_arguments() -> dict[str, Any] | None:
     return worker_arguments(_find(process, "_target"), _find(process, "_args", ()))
 
 
-def is_worker_iterator(iterator: object) -> bool:
-    """Whether it passes on what a worker sent, unread. A subclass of such a one may not."""
-    return type(iterator) in (
+def _worker_iterator_classes() -> tuple[Any, Any]:
+    return (
         _find(torch.utils.data.dataloader, "_MultiProcessingDataLoaderIter"),
         loaded(_STATEFUL_LOADER, "_StatefulMultiProcessingDataLoaderIter"),
     )
+
+
+def is_worker_iterator(iterator: object) -> bool:
+    """Whether it passes on what a worker sent, unread. A subclass of such a one may not."""
+    return type(iterator) in _worker_iterator_classes()
 
 
 def is_workerless_iterator(iterator: object) -> bool:
@@ -263,68 +269,30 @@ def kept_iterator(loader: object) -> Any:
     return _find(loader, "_iterator")
 
 
-def wrap_worker_queue(iterator: Any, wrapper: type) -> Any:
-    """Puts `wrapper(queue)` around the queue that the iterator waits on, once. None if it cannot.
-
-    The iterator calls `get(timeout=...)`. It has changed nothing by then that it cannot go on from,
-    and it catches only an `Exception`.
-    """
-    queue = _find(iterator, "_data_queue") if is_worker_iterator(iterator) else None
-    if queue is not None and not isinstance(queue, wrapper):
-        queue = iterator._data_queue = wrapper(queue)
-    return queue
+def wrap_worker_queue(iterator: Any, wrapper: type) -> None:
+    """For one that has `Workers`: puts `wrapper(queue)` around the queue of its results, once."""
+    if not isinstance(iterator._data_queue, wrapper):
+        iterator._data_queue = wrapper(iterator._data_queue)
 
 
-def wrap_task_queues(iterator: object, wrapper: type) -> list[Any]:
-    """Puts `wrapper(queue)` around each queue that a worker takes its indices from, once.
-
-    Returns the queues that this call has wrapped.
-    """
-    queues = _find(iterator, "_index_queues") if is_worker_iterator(iterator) else None
-    if type(queues) is not list:
-        return []
-    bare = [each for each in queues if not isinstance(each, wrapper)]
-    queues[:] = [each if isinstance(each, wrapper) else wrapper(each) for each in queues]
-    return bare
+def _are_unpatched(cls: Any, names: tuple[str, ...]) -> bool:
+    base = _find(torch.utils.data.dataloader, "_BaseDataLoaderIter")
+    is_known = cls is not None and base is not None and is_unpatched(base, "__next__")
+    return is_known and all(is_unpatched(cls, name) for name in names)
 
 
-def sender_for(queue: Any) -> Callable[[bytes], bool] | None:
-    """What `put` has its thread do with a pickled item. It says whether the queue took it."""
-    if pipe_of(queue) is None or not _has(queue, "_notempty", "_closed", "_sem", "_writer"):
-        return None
-    if not _has_stock_method(queue, "put"):
-        return None
-
-    def send(pickled: bytes) -> bool:
-        with queue._notempty:  # It keeps that thread from closing the pipe.
-            if queue._closed or not queue._sem.acquire(False):
-                return False
-            queue._writer.send_bytes(pickled)
-        return True
-
-    return send
+def hands_on_unread(iterator: object) -> bool:
+    """Whether it is a loader's own iterator, and nobody has hooked a method that sees a batch."""
+    names = _RECEIVERS if is_worker_iterator(iterator) else _RECEIVERS[:2]
+    is_stock = is_loaders_iterator(iterator) and _are_unpatched(type(iterator), names)
+    return is_stock and vars(iterator).keys().isdisjoint(names)
 
 
-def _is_stock_iterator(iterator: object, name: str) -> bool:
-    cls = _find(torch.utils.data.dataloader, name)
-    return type(iterator) is cls and is_unpatched(cls, "__next__")
-
-
-def batch_reader(iterator: Any) -> Callable[[], Any] | None:
-    """For PyTorch's own iterator over workers: its `next()`, without the range for the profiler.
-
-    None over an IterableDataset, whose length `next()` also checks.
-    """
-    is_stock = _is_stock_iterator(iterator, "_MultiProcessingDataLoaderIter")
-    if not is_stock or not _has(iterator, "_dataset", "_next_data", "_num_yielded"):
-        return None
-
-    def read() -> Any:
-        batch = iterator._next_data()
-        iterator._num_yielded += 1
-        return batch
-
-    return None if isinstance(iterator._dataset, torch.utils.data.IterableDataset) else read
+def worker_iterators_are_stock() -> bool:
+    """The same for the iterators over workers that are still to be made."""
+    torchs, stateful = _worker_iterator_classes()
+    is_stock = stateful is None or _are_unpatched(stateful, _RECEIVERS)
+    return is_stock and _are_unpatched(torchs, _RECEIVERS)
 
 
 class Workers(NamedTuple):
@@ -338,7 +306,11 @@ class Workers(NamedTuple):
 
 def stateful_workers(iterator: object) -> Workers | None:
     is_known = type(iterator) is loaded(_STATEFUL_LOADER, "_StatefulMultiProcessingDataLoaderIter")
-    if not is_known or not workers_are_processes(iterator) or not _has(iterator, "_index_queues"):
+    if not (
+        is_known
+        and workers_are_processes(iterator)
+        and _has(iterator, "_index_queues", "_data_queue")
+    ):
         return None
     paths = ("_workers", "_index_queues", "_pin_memory_thread")
     return Workers(*(_find(iterator, path) for path in paths))
@@ -349,11 +321,6 @@ def is_signal(result: object) -> bool:
     worker = _find(torch.utils.data, "_utils.worker")
     kinds = _find(worker, "ExceptionWrapper"), _find(worker, "_IterableDatasetStopIteration")
     return None in kinds or isinstance(result, kinds)
-
-
-def pipe_of(queue: object) -> Any:
-    """The connection that a queue between processes reads from, or None."""
-    return _find(queue, "_reader") if type(queue) is multiprocessing.queues.Queue else None
 
 
 class Fetching(NamedTuple):
@@ -393,8 +360,8 @@ def index_reader(iterator: object) -> Callable[[], Any] | None:
 
     Its `next()` fetches those, counts the batch, and names the time for the profiler.
     """
-    is_stock = _is_stock_iterator(iterator, "_SingleProcessDataLoaderIter")
-    if is_stock and all(_has_stock_method(iterator, x) for x in ("_next_data", "_next_index")):
+    is_torchs = type(iterator) is _find(torch.utils.data.dataloader, "_SingleProcessDataLoaderIter")
+    if is_torchs and _has_stock_method(iterator, "_next_index"):
         return _find(iterator, "_next_index")  # type: ignore[no-any-return]
     return None
 
@@ -416,6 +383,11 @@ def take_over_pinning(iterator: Any) -> Callable[[Any], Any] | None:
 # torchdata's nodes
 
 MAPPERS_CONTEXT = "_mp_context"
+
+
+def iterator_attribute(wrapper: object) -> str | None:
+    """Where an IterableWrapper keeps the iterator of its iterable."""
+    return "_it" if _has(wrapper, "_it") else None
 
 
 def process_mapper(node: object) -> Any:
@@ -474,14 +446,6 @@ def loader_set_up_steps(package: str) -> SetUpSteps | None:
     return None
 
 
-def sampler_inside(sampler: object) -> Any:
-    """What one of Lightning's wrappers passes on, or None."""
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        if type(sampler) is loaded(f"{package}.overrides.distributed", "_IndexBatchSamplerWrapper"):
-            return _find(sampler, "_batch_sampler")
-    return None
-
-
 def would_add_sampler(connector: object, loader: object) -> bool:
     return bool(_find(connector, _NEEDS_SAMPLER)(loader))
 
@@ -531,12 +495,6 @@ def logging_step(trainer: Any) -> int:
 
 def combining_mode(combined: object) -> str | None:
     return _find(combined, "_mode")  # type: ignore[no-any-return]
-
-
-def fetched_in_epoch(loop: object, training: bool) -> int | None:
-    """How many batches the loop has taken from its CombinedLoader."""
-    path = "_data_fetcher.fetched" if training else "_combined_loader._iterator._idx"
-    return _find(loop, path)  # type: ignore[no-any-return]
 
 
 # Hugging Face's Trainer

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any, Generic, overload
 
 import numpy as np
@@ -56,11 +57,12 @@ def _spec(device: torch.device, /, **options: Any) -> _C.Spec:
     return _C.Spec(device, False, check(Options, options, "start_copy"))
 
 
-def write_out(batch: Any, device: torch.device, settings: Settings) -> Any:
-    """Applies the `out` option to a batch that is on the device, for a loop that looks ahead."""
-    if settings["out"] is None:
-        return batch
-    return _C.write_out(batch, settings["out"], device, settings["exclude"])
+def last_steps(device: torch.device, settings: Settings) -> Callable[[Any], Any] | None:
+    """What applies `transform` and `out` to a batch that is on the device. None without them."""
+    transform, out = settings["transform"], settings["out"]
+    if transform is None and out is None:
+        return None
+    return functools.partial(_C.apply_last_steps, transform, out, device, settings["exclude"])
 
 
 @overload

@@ -18,6 +18,8 @@ from ._extension import _C
 from ._paths import PADDED_SIZES
 
 MAX_DEPTH = 1024
+#: How many batches are in flight where the user has given no depth.
+USUAL_DEPTH = 2
 SHAPING = ("dtype", "transform", "out")
 _LARGEST_SIZE = 1 << 40  # No array is larger, so a larger option means the same.
 
@@ -47,7 +49,9 @@ def _size(name: str, value: Any) -> int:
     return min(positive_int(name, value), _LARGEST_SIZE)
 
 
-def _depth(name: str, value: Any) -> int:
+def _depth(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
     if positive_int(name, value) > MAX_DEPTH:
         raise ValueError(f"{name} must be at most {MAX_DEPTH}, got {value}")
     return operator.index(value)
@@ -143,15 +147,24 @@ class Options(TypedDict, total=False):
 class ReadingOptions(Options, total=False):
     """The options of a stream of copies, but for those that change the type of a batch."""
 
-    depth: Annotated[int, Option(2, _depth, "How many batches are read and copied ahead.")]
+    depth: Annotated[
+        int | None,
+        Option(
+            None,
+            _depth,
+            "For a DataLoader with workers, how many finished batches are uploaded ahead, where "
+            "None means 2. Any other source is read so many batches ahead, so that its code runs "
+            "early, and None reads it on demand. In a trainer, that takes `background=True`.",
+        ),
+    ]
     background: Annotated[
         bool | None,
         Option(
             None,
             _choice,
-            "Whether a thread of ours reads the source. None means yes, except for a DataLoader "
-            "without workers, whose dataset may hold thread-bound handles, and for a list of "
-            "batches that are measured to be quicker without.",
+            "True reads the source ahead on a thread of ours, and False never uses one. With None, "
+            "`depth` does, except for a list, a DataLoader, or one of several ranks. A DataLoader "
+            "with workers is always read on the caller's thread.",
         ),
     ]
     pack_in_workers: Annotated[
@@ -162,8 +175,8 @@ class ReadingOptions(Options, total=False):
         Option(
             True,
             _flag,
-            "Keep the source's `state_dict()` for each batch. If false, the state is never asked "
-            "for, and `state_dict()` raises an error.",
+            "Keep the source's `state_dict()` for each batch that is read ahead. If false, it is "
+            "never asked for, and `state_dict()` raises an error.",
         ),
     ]
     continues: Annotated[
@@ -171,8 +184,8 @@ class ReadingOptions(Options, total=False):
         Option(
             None,
             _choice,
-            "Whether the batches that were read ahead at a `break` begin the next loop, or are "
-            "dropped. None keeps them for a plain iterator, and warns of a possible loss.",
+            "Whether the loop after a `break` goes on with the same iterator, and with what was "
+            "read ahead. None does so for a plain iterator, and warns of a possible loss.",
         ),
     ]
 
@@ -185,7 +198,7 @@ class PrefetchOptions(ReadingOptions, total=False):
         Option(
             None,
             _function,
-            "Is called in `next()` with each batch on the device, on a stream of ours. What it "
+            "Is called in `next()` with each batch on the device, in the current stream. What it "
             "returns is delivered.",
         ),
     ]
@@ -216,6 +229,19 @@ def check(kind: type, given: Mapping[str, Any], caller: str = "mtc_loader") -> S
         name: option.check(name, given.get(name, option.default))
         for name, (_, option) in declared.items()
     }
+
+
+def stored(settings: Settings) -> Settings:
+    """A prefetcher's options for a pickle."""
+    return {"format": 3, **settings}
+
+
+def restored(pickled: Mapping[str, Any]) -> Settings:
+    """Before the formats had numbers, a depth of 2 was the default and not a request."""
+    options = {name: value for name, value in pickled.items() if name not in ("device", "format")}
+    if "format" not in pickled and options["depth"] == USUAL_DEPTH:
+        options["depth"] = None
+    return check(PrefetchOptions, options)
 
 
 def changes_batches(settings: Settings) -> bool:

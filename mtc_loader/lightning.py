@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from . import _compat
 from ._integrations.lightning_run import Place, Run
-from ._options import PrefetchOptions, changes_batches, check, takes
+from ._options import PrefetchOptions, changes_batches, check, restored, stored, takes
 
 __all__ = ["PrefetchCallback"]
 
@@ -63,12 +63,10 @@ class PrefetchCallback(Callback):
         self._warned = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_runs": {}, "_states": {}}
+        return vars(self) | {"_settings": stored(self._settings), "_runs": {}, "_states": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        options = dict(state["_settings"])
-        options.pop("device", None)
-        vars(self).update(state, _settings=check(PrefetchOptions, options), _runs={})
+        vars(self).update(state, _settings=restored(state["_settings"]), _runs={})
         vars(self).pop("_run", None)  # Earlier versions had it.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -97,7 +95,7 @@ class PrefetchCallback(Callback):
             run.log_wait(every=1, is_over=True)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """After a run, or after its error, Lightning asks the bare loaders, which are ahead."""
+        """After a run or its error, Lightning asks the bare loaders, which may have run ahead."""
         saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         if "combined_loader" not in saved or not self._states:
             return

@@ -9,7 +9,7 @@ from typing_extensions import TypeVar, Unpack
 
 from ._devices import DeviceLike, resolve_device
 from ._options import PrefetchOptions, check, takes
-from ._prefetch import Prefetcher, PrefetchStats, pipeline_of
+from ._prefetch import Prefetcher, PrefetchStats
 
 __all__ = ["PrefetchNode"]
 
@@ -17,7 +17,7 @@ T_co = TypeVar("T_co", covariant=True, default=Any)
 
 
 class PrefetchNode(BaseNode[T_co]):  # type: ignore[misc]
-    """Yields the items of `source_node` on `device`, keeping `depth` of them in flight.
+    """Yields the items of `source_node` on `device`. It reads them as a `Prefetcher` does.
 
     Its state is the source's own, as of the last item that it delivered. So a checkpoint loads
     into the graph with or without this node.
@@ -65,8 +65,7 @@ class PrefetchNode(BaseNode[T_co]):  # type: ignore[misc]
         self._items = iter(())
         state = {LoaderIterator.ROOT_KEY: initial_state, LoaderIterator.NUM_YIELDED_KEY: 0}
         self._prefetcher.load_state_dict(state)
-        # iter() may put off the reset, where it could be a Lightning Trainer's trial.
-        self._items = pipeline_of(self._prefetcher).begin()
+        self._items = iter(self._prefetcher)
 
     def next(self) -> T_co:
         return next(self._items)

@@ -23,12 +23,11 @@ class Flag:
 
 
 class Stalls:
-    def __init__(self, dies=False):
+    def __init__(self):
         self.stalled = Flag()
         self.released = Flag()
         self.resumed = Flag()
         self.worker = multiprocessing.RawValue("i", 0)
-        self.dies = dies
 
     def __len__(self):
         return 4
@@ -38,16 +37,8 @@ class Stalls:
             self.worker.value = os.getpid()
             self.stalled.set()
             self.released.wait()
-            if self.dies:
-                os._exit(0)
             self.resumed.set()
         return torch.tensor(index)
-
-    def assert_not_waited_for(self):
-        """PyTorch's own shutdown would have waited five seconds, and then have ended the worker."""
-        self.released.set()
-        eventually(lambda: not self.is_alive())
-        assert self.resumed.value.value
 
     def is_alive(self):
         return self.worker.value in [child.pid for child in multiprocessing.active_children()]

@@ -71,6 +71,11 @@ def worker_loader(batches, workers=1, **options):
     return DataLoader(batches, batch_size=None, num_workers=workers, collate_fn=as_is, **options)
 
 
+def reading_ahead(source, device, **options):
+    """A prefetcher that has been asked to read ahead."""
+    return Prefetcher(source, device, **{"depth": 2} | options)
+
+
 def send_counting(batch, device, way="prefetcher", **options):
     """The batch after its way through a prefetcher, and the prefetcher's stats."""
     source = worker_loader([batch]) if way == "worker" else [batch]

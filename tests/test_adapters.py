@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 from support import numbered, numbers
+from torch.utils.data import DataLoader
 
 from mtc_loader import Prefetcher
 from mtc_loader._containers import Movement
@@ -35,8 +36,8 @@ class Trying(Adapter):
             else None
         )
 
-    def before_iter(self, source):
-        self.asked.append(source)
+    def before_iter(self, holder, loader):
+        self.asked.append(loader)
         return True
 
 
@@ -85,7 +86,7 @@ def test_a_wrapping_loaders_last_batch_is_not_held_while_it_makes_the_next():
 
 
 def test_an_iter_that_may_be_a_trial_begins_at_its_first_next():
-    class Counting(list):
+    class Counting(DataLoader):
         loops = 0
 
         def __iter__(self):

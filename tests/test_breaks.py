@@ -1,4 +1,4 @@
-"""What becomes of the source, its workers and the batches in flight when a loop ends early."""
+"""What becomes of a source and of the batches that were read ahead when a loop ends early."""
 
 import gc
 import itertools
@@ -9,11 +9,9 @@ import weakref
 
 import pytest
 import torch
-from stalling import Generating, Stalls
-from support import eventually, numbered, numbers, readers, worker_loader
-from torch.utils.data import DataLoader, IterableDataset
-
-from mtc_loader import Prefetcher
+from stalling import Stalls
+from support import eventually, numbered, numbers, readers, reading_ahead, worker_loader
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 both_modes = pytest.mark.parametrize("background", [True, False])
 pytestmark = pytest.mark.filterwarnings("error:A Prefetcher had read ahead")
@@ -42,24 +40,28 @@ class GeneratedStream:
             yield next(self.stream)
 
 
+class Iterated(GeneratedStream, IterableDataset):
+    pass
+
+
 def take(prefetcher, count):
     """Ends the loop once the prefetcher has surely read ahead."""
     batches = iter(prefetcher)
     taken = numbers(itertools.islice(batches, count))
-    eventually(lambda: batches.read_ahead.feed.mailbox.size == 2)
+    eventually(lambda: batches.queue.size == 2)
     return taken
 
 
 @both_modes
 @pytest.mark.parametrize("stream", [Stream, GeneratedStream])
 def test_with_continues_the_next_loop_begins_with_what_was_read_ahead(background, stream):
-    prefetcher = Prefetcher(stream(), "cpu", background=background, continues=True)
+    prefetcher = reading_ahead(stream(), "cpu", background=background, continues=True)
     assert take(prefetcher, 3) + take(prefetcher, 1) + take(prefetcher, 4) == list(range(8))
 
 
 @both_modes
 def test_with_continues_a_loop_ends_where_its_pass_does_and_is_never_empty(background):
-    prefetcher = Prefetcher(numbered(4), "cpu", background=background, continues=True)
+    prefetcher = reading_ahead(numbered(4), "cpu", background=background, continues=True)
     loops = [numbers(itertools.islice(prefetcher, count)) for count in (3, 9, 4, 9)]
     assert loops == [[0, 1, 2], [3], [0, 1, 2, 3], [0, 1, 2, 3]]
 
@@ -72,10 +74,10 @@ def test_with_continues_a_blocked_source_does_not_hold_up_what_was_read_ahead():
             return iter(items.get, None)
 
     _ = items.put(0), items.put(1)
-    with Prefetcher(Fed(), "cpu", continues=True) as prefetcher:
+    with reading_ahead(Fed(), "cpu", continues=True) as prefetcher:
         batches = iter(prefetcher)
         assert next(batches) == 0
-        eventually(lambda feed=batches.read_ahead.feed: feed.mailbox.size and feed.in_source)
+        eventually(lambda held=batches.queue: held.size and held.is_in_source)
         del batches
         batches = iter(prefetcher)
         assert next(batches) == 1
@@ -85,19 +87,14 @@ def test_with_continues_a_blocked_source_does_not_hold_up_what_was_read_ahead():
 
 @both_modes
 def test_without_continues_they_are_dropped_in_silence(background):
-    prefetcher = Prefetcher(iter(numbered(20)), "cpu", background=background, continues=False)
+    prefetcher = reading_ahead(iter(numbered(20)), "cpu", background=background, continues=False)
     assert take(prefetcher, 2) + take(prefetcher, 2) == [0, 1, 4, 5]
 
 
 @both_modes
-@pytest.mark.parametrize(
-    "source", [Stream, GeneratedStream, lambda: worker_loader(range(99), 0, sampler=Stream())]
-)
+@pytest.mark.parametrize("source", [Stream, GeneratedStream, lambda: DataLoader(Iterated(), None)])
 def test_a_possible_loss_gets_one_warning(background, source):
-    source = source()
-    if isinstance(source, DataLoader):
-        source.collate_fn = torch.tensor
-    prefetcher = Prefetcher(source, "cpu", background=background)
+    prefetcher = reading_ahead(source(), "cpu", background=background)
     take(prefetcher, 1)
     with pytest.warns(UserWarning, match="continues=True") as caught:
         _ = take(prefetcher, 1), take(prefetcher, 1)
@@ -113,7 +110,7 @@ def test_a_batch_whose_copy_was_interrupted_counts_as_dropped():
         def __iter__(self):
             yield Interrupting()
 
-    with Prefetcher(Leaves(), "cpu", background=False) as prefetcher:
+    with reading_ahead(Leaves(), "cpu", background=False) as prefetcher:
         with pytest.raises(KeyboardInterrupt):
             next(iter(prefetcher))
         with pytest.warns(UserWarning, match="were dropped"):
@@ -123,7 +120,7 @@ def test_a_batch_whose_copy_was_interrupted_counts_as_dropped():
 def test_closing_frees_the_sources_of_copies_that_were_under_way():
     sources = weakref.WeakValueDictionary()
     large = (sources.setdefault(index, torch.empty(2**23)) for index in range(9))
-    with Prefetcher(large, "cpu", background=False) as prefetcher:
+    with reading_ahead(large, "cpu", background=False) as prefetcher:
         batches = iter(prefetcher)
         next(batches)
     assert not sources
@@ -131,14 +128,9 @@ def test_closing_frees_the_sources_of_copies_that_were_under_way():
 
 def test_a_second_prefetcher_warns_of_what_the_first_one_kept():
     stream = (batch for batch in numbered(20))
-    take(Prefetcher(stream, "cpu"), 1)
+    take(reading_ahead(stream, "cpu"), 1)
     with pytest.warns(UserWarning, match="keep one Prefetcher open"):
-        take(Prefetcher(stream, "cpu"), 1)
-
-
-class Counts(IterableDataset):
-    def __iter__(self):
-        return iter(numbered(20))
+        take(reading_ahead(stream, "cpu"), 1)
 
 
 class PlainIterator(Stream):
@@ -152,19 +144,17 @@ class PlainIterator(Stream):
         lambda: numbered(9),
         lambda: torch.arange(9),
         lambda: DataLoader(range(9), shuffle=True),
-        lambda: DataLoader(Counts(), num_workers=1),
-        lambda: Prefetcher(numbered(9), "cpu"),
         lambda: pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(range(9)),
         PlainIterator,
     ],
 )
 def test_there_is_no_warning_where_nothing_can_be_lost(source):
-    prefetcher = Prefetcher(source(), "cpu", background=True)
+    prefetcher = reading_ahead(source(), "cpu", background=True)
     assert [len(take(prefetcher, 2)) for _ in range(2)] == [2, 2]
 
 
 def test_an_iterator_that_is_handed_out_twice_has_one_position():
-    prefetcher = Prefetcher(iter(numbered(9)), "cpu")
+    prefetcher = reading_ahead(iter(numbered(9)), "cpu")
     first = iter(prefetcher)
     assert next(first) == 0
     second = iter(prefetcher)
@@ -188,108 +178,56 @@ def test_a_loaders_own_generator_shuffles_as_it_does_alone(background, workers):
             del batches
         return seen
 
-    ours = epochs(lambda x: Prefetcher(x, "cpu", depth=3, background=background), 0.03)
+    ours = epochs(lambda x: reading_ahead(x, "cpu", depth=3, background=background), 0.03)
     assert ours == epochs(lambda x: x, 0)
 
 
-def test_a_generator_that_the_step_draws_from_is_never_set_back():
-    generator = torch.Generator()
-    loader = DataLoader(range(5), 2, shuffle=True, generator=generator)
-    batches = iter(Prefetcher(loader, "cpu", depth=1))
-    next(batches)
-    next(batches)  # This reads the last batch ahead, and the sampler draws once more.
-    torch.rand(1, generator=generator)
-    state = generator.get_state()
-    del batches
-    assert torch.equal(generator.get_state(), state)
+class Lottery:
+    """Draws each batch as it is asked for, from a generator under the given name."""
+
+    def __init__(self, **generator):
+        vars(self).update(generator)
+
+    def __len__(self):
+        return 99
+
+    def __iter__(self):
+        (generator,) = vars(self).values()
+        while True:
+            yield torch.randint(9, (2,), generator=generator).tolist()
 
 
-@both_modes
-@pytest.mark.parametrize("persistent", [True, False])
-@pytest.mark.parametrize("ending", ["break", "close"])
-def test_a_stalled_worker_is_not_waited_for(background, persistent, ending):
+ROWS = torch.arange(9)
+OWNERS = {
+    "loader": lambda own: DataLoader(ROWS, batch_sampler=Lottery(hidden=own), generator=own),
+    "sampler": lambda own: DataLoader(ROWS, None, sampler=Lottery(generator=own)),
+    "batch sampler": lambda own: DataLoader(ROWS, batch_sampler=Lottery(generator=own)),
+    "its sampler": lambda own: DataLoader(ROWS, 4, sampler=RandomSampler(ROWS, generator=own)),
+    "replacement": lambda own: DataLoader(ROWS, 16, sampler=RandomSampler(ROWS, True, 999, own)),
+    "more samples": lambda own: DataLoader(ROWS, 4, sampler=RandomSampler(ROWS, False, 99, own)),
+}
+
+
+@pytest.mark.parametrize("owner", OWNERS)
+def test_a_generator_is_left_alone_wherever_the_loader_keeps_it(owner):
+    def epochs(wrap):
+        loader = wrap(OWNERS[owner](torch.Generator().manual_seed(0)))
+        return [next(iter(loader)).tolist() for _ in range(3)]
+
+    assert epochs(lambda x: reading_ahead(x, "cpu", continues=False)) == epochs(lambda x: x)
+
+
+def test_a_stalled_worker_that_a_source_hides_is_not_waited_for():
+    class Hiding:
+        def __iter__(self):
+            yield from worker_loader(dataset)
+
     dataset = Stalls()
-    loader = worker_loader(dataset, persistent_workers=persistent)
-    prefetcher = Prefetcher(loader, "cpu", background=background)
-    del loader
-    batches = iter(prefetcher)
-    assert next(batches) == 0
-    dataset.stalled.wait()
-    if ending == "close":
-        prefetcher.close()
-    del batches, prefetcher
-    assert readers() == []
-    dataset.assert_not_waited_for()
-
-
-def stateful_loader(dataset, **options):
-    cls = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-    return cls(dataset, num_workers=1, **options)
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        stateful_loader,
-        lambda dataset: stateful_loader(dataset, persistent_workers=True),
-        lambda dataset: iter(worker_loader(dataset)),
-    ],
-)
-def test_a_stalled_worker_of_a_source_that_dies_with_the_loop_is_not_waited_for(source):
-    dataset = Stalls()
-    for _ in Prefetcher(source(dataset), "cpu"):
+    for _ in reading_ahead(Hiding(), "cpu"):
         dataset.stalled.wait()
         break
-    dataset.assert_not_waited_for()
-
-
-@pytest.mark.parametrize("persistent", [True, False])
-def test_a_dead_worker_is_not_waited_for(persistent):
-    dataset = Stalls(dies=True)
-    with Prefetcher(worker_loader(dataset, persistent_workers=persistent), "cpu") as prefetcher:
-        batches = iter(prefetcher)
-        assert next(batches) == 0
-        dataset.stalled.wait()
-        dataset.released.set()
-        eventually(lambda: not dataset.is_alive())
-    assert (readers(), list(batches)) == ([], [])
-
-
-@pytest.mark.parametrize("cls", [DataLoader, Generating])
-def test_persistent_workers_serve_the_plain_loader_after_a_break_at_a_slow_batch(cls):
-    dataset = Stalls()
-    loader = cls(dataset, num_workers=2, persistent_workers=True)
-    batches = iter(Prefetcher(loader, "cpu"))
-    next(batches)
-    dataset.stalled.wait()
-    eventually(lambda feed=batches.read_ahead.feed: feed.in_source)
-    del batches
-    assert readers() == []
-    dataset.released.set()
-    assert numbers(loader) == [0, 1, 2, 3]
-
-
-@both_modes
-@pytest.mark.parametrize("cls", [DataLoader, Generating])
-def test_a_loaders_timeout_counts_only_while_the_consumer_waits(background, cls):
-    dataset = Stalls()
-    prefetcher = Prefetcher(cls(dataset, num_workers=1, timeout=2), "cpu", background=background)
-    batches = iter(prefetcher)
-    assert next(batches) == 0
-    time.sleep(2.3)
-    dataset.released.set()
-    assert numbers(batches) == [1, 2, 3]
-    assert ("read on demand" in str(prefetcher.stats())) == (cls is Generating)
-
-
-def test_a_loaders_timeout_still_ends_a_wait():
-    dataset = Stalls()
-    batches = iter(Prefetcher(DataLoader(dataset, num_workers=1, timeout=2), "cpu"))
-    assert next(batches) == 0
-    with pytest.raises(RuntimeError, match="timed out after 2 seconds"):
-        next(batches)
-    dataset.released.set()
-    assert numbers(batches) == [1, 2, 3]
+    eventually(lambda: dataset.released.set() or not (readers() or dataset.is_alive()))
+    assert dataset.resumed.value.value
 
 
 def test_a_loader_is_not_read_past_its_length_before_the_loop_asks():
@@ -300,7 +238,7 @@ def test_a_loader_is_not_read_past_its_length_before_the_loop_asks():
             yield from range(2)
             ends.append("reached")
 
-    batches = iter(Prefetcher(DataLoader(range(2), sampler=Sampler([0, 1])), "cpu"))
+    batches = iter(reading_ahead(DataLoader(range(2), sampler=Sampler([0, 1])), "cpu"))
     assert (numbers(itertools.islice(batches, 2)), ends) == ([0, 1], [])
     assert (list(batches), ends) == ([], ["reached"])
 
@@ -311,7 +249,7 @@ def test_a_paused_pass_that_goes_on_has_its_generators_draws_again():
         return loader, iter(loader)
 
     (ours, batches), (plain, expected) = (
-        two_epochs(lambda loader: Prefetcher(loader, "cpu", continues=True)),
+        two_epochs(lambda loader: reading_ahead(loader, "cpu", continues=True)),
         two_epochs(lambda loader: loader),
     )
     assert next(batches).tolist() == next(expected).tolist()
@@ -334,7 +272,7 @@ def test_a_reader_that_was_left_behind_is_waited_for_before_the_source_rewinds()
                 released.wait()
             return super().__next__()
 
-    prefetcher = Prefetcher(Rewinding(), "cpu", continues=False)
+    prefetcher = reading_ahead(Rewinding(), "cpu", continues=False)
     for _ in prefetcher:
         entered.wait()
         break
@@ -355,7 +293,7 @@ def test_an_iter_method_that_names_nothing_may_still_rewind():
             self["position"] += 1
             return torch.tensor(self["position"])
 
-    prefetcher = Prefetcher(Rewinding(), "cpu")
+    prefetcher = reading_ahead(Rewinding(), "cpu")
     assert take(prefetcher, 2) == [1, 2]
     with pytest.warns(UserWarning, match="continues"):
         assert take(prefetcher, 2) == [1, 2]
@@ -379,7 +317,7 @@ def test_a_loop_is_whole_when_only_an_undelivered_error_held_the_last_iterator()
         batches = iter(prefetcher)  # The error's traceback leads to this frame.
         next(batches)
 
-    prefetcher = Prefetcher(FailsOnce(), "cpu", background=False, continues=False)
+    prefetcher = reading_ahead(FailsOnce(), "cpu", background=False, continues=False)
     peek()
     assert numbers(itertools.islice(prefetcher, 3)) == numbers(itertools.islice(Rewinds(), 3))
 
@@ -394,7 +332,7 @@ def test_a_loop_is_whole_when_another_thread_collects_the_last_iterator(backgrou
             begun.wait()
 
     collecting, begun = threading.Event(), threading.Event()
-    prefetcher = Prefetcher(Rewinds(), "cpu", background=background, continues=False)
+    prefetcher = reading_ahead(Rewinds(), "cpu", background=background, continues=False)
     gc.disable()
     try:
         garbage = [Pauses(), iter(prefetcher)]

@@ -1,4 +1,4 @@
-"""Where the step's stream is idle, a round of small batches is uploaded in that stream."""
+"""Where the step's stream is idle, a small batch is uploaded in that stream."""
 
 import time
 
@@ -13,8 +13,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
-def _no_thread_for_lists(monkeypatch):
-    monkeypatch.setattr("mtc_loader._prefetch.readers._WAKING_SECONDS", 3600)
+def _warm():
     stall(milliseconds=1)
 
 
@@ -41,7 +40,7 @@ def test_the_memory_of_an_idle_stream_is_used(is_default):
     with torch.cuda.stream(stream):
         seen = after_idle_steps(iter(Prefetcher(source, "cuda")), len(source))
         assert_same(seen, by_to(source, "cuda"))
-    assert {segment_of(batch[0])["stream"] for batch in seen[3:]} == {stream.cuda_stream}
+    assert {segment_of(batch[0])["stream"] for batch in seen} == {stream.cuda_stream}
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
@@ -62,7 +61,7 @@ def test_a_lists_batches_of_a_few_mib_are_right_beside_idle_and_busy_steps(dtype
 
 def test_a_batch_that_was_read_inside_one_memory_pool_moves_to_the_one_it_is_taken_in():
     source, pools = small_batches(), [torch.cuda.MemPool(), torch.cuda.MemPool()]
-    batches = iter(Prefetcher(source, "cuda"))
+    batches = iter(Prefetcher(source, "cuda", depth=2))
     for index, expected in enumerate(by_to(source, "cuda")):
         with torch.cuda.use_mem_pool(pools[index % 2]):
             (batch,) = after_idle_steps(batches, 1)
@@ -82,17 +81,10 @@ def test_an_upload_does_not_queue_behind_a_busy_step():
 
 @pytest.mark.parametrize("has_out", [False, True])
 def test_a_batch_that_another_stream_takes_waits_for_its_upload_and_outlasts_that_step(has_out):
-    def indices():
-        for row in range(24):
-            if row == 7:
-                stall(milliseconds=100)  # After the stream was found idle.
-            yield [row]
-
     table, side = TensorDataset(torch.arange(24.0)[:, None].repeat(1, 999)), torch.cuda.Stream()
     # A kernel's first launch can wait for the whole GPU, so the one that zeroes runs now.
     out = [torch.zeros(1, 999, device="cuda")]
-    loader = DataLoader(table, batch_sampler=indices())
-    batches = iter(Prefetcher(loader, "cuda", out=out if has_out else None))
+    batches = iter(Prefetcher(DataLoader(table), "cuda", depth=2, out=out if has_out else None))
     after_idle_steps(batches, 7)[0][0].clone()
     with torch.cuda.stream(side):
         first = next(batches)[0].clone()
@@ -108,7 +100,7 @@ def test_a_batch_that_another_stream_takes_waits_for_its_upload_and_outlasts_tha
 
 
 @pytest.mark.parametrize("by_sampler", [False, True])
-def test_pinned_memory_is_read_after_a_copy_that_was_queued_during_the_round(by_sampler):
+def test_pinned_memory_is_read_after_a_copy_that_was_queued_during_the_pull(by_sampler):
     pinned, sevens = torch.zeros(12, pin_memory=True), torch.full((12,), 7.0, device="cuda")
 
     class Filling:
@@ -130,16 +122,16 @@ def test_pinned_memory_is_read_after_a_copy_that_was_queued_during_the_round(by_
     assert [batch[0].item() for batch in seen[7:]] == [7] * 5
 
 
-def test_a_round_inside_a_capture_is_no_part_of_the_graph():
+def test_a_pull_inside_a_capture_is_no_part_of_the_graph():
     def indices():
         for row in range(24):
-            time.sleep(0.2 * (row == 7))  # A capture cannot wait for the upload before this one.
+            time.sleep(0.2 * (row == 8))  # A capture cannot wait for the upload before this one.
             yield [row]
 
     source = DataLoader(TensorDataset(torch.arange(24)), batch_sampler=indices())
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
-        batches = iter(Prefetcher(source, "cuda"))
+        batches = iter(Prefetcher(source, "cuda", depth=2))
         seen = after_idle_steps(batches, 6)
         scratch = seen[1][0] + 1
         with torch.cuda.graph(graph, stream=stream):

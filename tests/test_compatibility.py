@@ -22,7 +22,7 @@ COPY_OPTIONS = (
     "use_pinned_staging=True, pack_cpu_tensors=True, min_packed_alignment_bytes=16, "
     "max_packed_chunk_bytes=33554432, independent_outputs=False, contiguous=False, exclude=()"
 )
-PREFETCH_OPTIONS = f"depth=2, background=None, pack_in_workers=True, {COPY_OPTIONS}"
+PREFETCH_OPTIONS = f"depth=None, background=None, pack_in_workers=True, {COPY_OPTIONS}"
 SIGNATURES = {
     "AsyncCopyHandle.get": "self",
     "AsyncCopyHandle.ready": "self",

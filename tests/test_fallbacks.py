@@ -1,5 +1,6 @@
 """With any private name of another library taken away, batches are right by a plainer route."""
 
+import gc
 import itertools
 import sys
 from collections import namedtuple
@@ -11,7 +12,6 @@ from support import assert_same, by_to, library, numbers, readers, stall
 from torch.utils.data import DataLoader, TensorDataset
 
 from mtc_loader import Prefetcher, _compat, enforce_contiguity, load, packed_collate, start_copy
-from mtc_loader._prefetch.adapters import ADAPTERS
 
 SAMPLES = [{"image": torch.rand(300, 300), "label": index} for index in range(6)]
 NEEDED_HOOKS = [
@@ -29,11 +29,9 @@ NEEDED_HOOKS = [
         ("_worker_loop", False),
         ("_MultiProcessingDataLoaderIter", False),
         ("_workers", False),
-        ("_data_queue", True),
-        ("_reader", True),
-        ("_index_queues", True),
-        ("_writer", True),
-        ("_next_data", True),
+        ("_BaseDataLoaderIter", False),
+        ("_next_data", False),
+        ("_process_data", False),
         ("default_collate_fn_map", True),
         ("collate_tensor_fn", True),
     ],
@@ -52,19 +50,6 @@ def test_a_loader_with_workers(device, take_away, name, still_packs, persistent)
     stats = prefetcher.stats()
     assert stats.worker_batches == stats.batches * still_packs
     assert ("not uploaded from the workers' memory" in str(stats)) != still_packs
-    no_gate = name in ("_data_queue", "_MultiProcessingDataLoaderIter")
-    assert ("read on demand" in str(stats)) == (persistent and no_gate)
-
-
-def test_a_subclass_with_persistent_workers(take_away):
-    class Generating(DataLoader):
-        def __iter__(self):
-            yield from super().__iter__()
-
-    take_away("_iterator")
-    prefetcher = Prefetcher(Generating(range(3), num_workers=1, persistent_workers=True), "cpu")
-    assert numbers(prefetcher) == [0, 1, 2]
-    assert "read on demand" in str(prefetcher.stats())
 
 
 def test_a_stateful_loader(take_away):
@@ -195,7 +180,7 @@ def seen_in_fit(wrap=lambda loader: loader, callbacks=()):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", [*NEEDED_HOOKS, "_mode", "_data_fetcher", "_idx", "_iterator"])
+@pytest.mark.parametrize("name", [*NEEDED_HOOKS, "_iterator"])
 def test_the_callback(take_away, recwarn, name):
     callback = pytest.importorskip("mtc_loader.lightning").PrefetchCallback()
     take_away(name)
@@ -223,14 +208,8 @@ def test_the_loggers_step(take_away):
         "_requires_distributed_sampler",
     ],
 )
-def test_a_prefetcher_passed_straight_to_fit(take_away, monkeypatch, name):
+def test_a_prefetcher_passed_straight_to_fit(take_away, name):
     pytest.importorskip("lightning")
-    # Undoes what an earlier prefetcher has put in place.
-    trials, *others = _compat.loader_set_up_steps("lightning.pytorch")
-    for owner, step in [*trials, *others]:
-        function = getattr(owner, step)
-        monkeypatch.setattr(owner, step, getattr(function, "__wrapped__", function))
-    (adapter,) = [each for each in ADAPTERS if hasattr(each, "_guarded")]
-    monkeypatch.setattr(adapter, "_guarded", set())
+    gc.collect()  # An earlier prefetcher may still hold the patches.
     take_away(name)
     assert seen_in_fit(lambda loader: Prefetcher(loader, "cpu")) == seen_in_fit()

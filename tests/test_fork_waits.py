@@ -5,11 +5,10 @@ import threading
 
 import numpy as np
 import pytest
-from stalling import Blocks, Stalls
-from support import eventually, readers, worker_loader
+from stalling import Blocks
+from support import eventually, readers, reading_ahead
 
-from mtc_loader import Prefetcher
-from mtc_loader._prefetch import forks
+from mtc_loader._prefetch.ahead import forks
 
 pytestmark = pytest.mark.timeout(30)
 
@@ -43,40 +42,30 @@ def forking(forked):
 
 
 def test_a_source_forks_at_once_while_the_consumer_waits():
-    assert list(Prefetcher(forking(threading.Event()), "cpu")) == [1, 2]
+    assert list(reading_ahead(forking(threading.Event()), "cpu")) == [1, 2]
 
 
 def test_a_source_forks_in_the_end_during_a_long_step(monkeypatch):
     monkeypatch.setattr(forks, "PATIENCE", 0.01)
     forked = threading.Event()
-    for _ in Prefetcher(forking(forked), "cpu"):
+    for _ in reading_ahead(forking(forked), "cpu"):
         assert forked.wait(10)
 
 
 def test_a_source_forks_at_once_after_a_break():
     forked = threading.Event()
-    with Prefetcher(forking(forked), "cpu") as prefetcher:
+    with reading_ahead(forking(forked), "cpu") as prefetcher:
         batches = iter(prefetcher)
         next(batches)
-        eventually(lambda: batches.read_ahead.feed.in_source or forked.is_set())
+        eventually(lambda: batches.queue.is_in_source or forked.is_set())
     assert forked.wait(10)
     eventually(lambda: not readers())
-
-
-def test_a_fork_does_not_wait_for_a_reader_that_waits_for_workers():
-    dataset = Stalls()
-    with Prefetcher(worker_loader(dataset), "cpu") as prefetcher:
-        batches = iter(prefetcher)
-        next(batches)
-        eventually(lambda: batches.read_ahead.feed.in_source)
-        assert forks_at_once()
-        dataset.released.set()
 
 
 @pytest.fixture
 def long_blocked():
     source = Blocks()
-    with Prefetcher(source, "cpu") as prefetcher:
+    with reading_ahead(source, "cpu") as prefetcher:
         batches = iter(prefetcher)
         next(batches)
         source.entered.wait()
@@ -116,7 +105,7 @@ def test_a_child_begins_its_own_loop_and_does_not_end_the_parents():
         assert list(prefetcher) == list(range(9))
 
     ended = []
-    prefetcher = Prefetcher(Source(), "cpu", background=False, continues=True)
+    prefetcher = reading_ahead(Source(), "cpu", background=False, continues=True)
     batches = iter(prefetcher)
     next(batches)
     assert in_child(loop) == 0

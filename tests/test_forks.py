@@ -10,7 +10,7 @@ def test_a_forked_child_copies_on_the_cpu_and_collects_what_it_inherited(device)
         source = np.arange(4 * MIB)
         garbage = [start_copy(source, device).get()]
         garbage.append(garbage)
-        batches = iter(Prefetcher(itertools.repeat(source), "cpu"))
+        batches = iter(reading_ahead(itertools.repeat(source), "cpu"))
         next(batches)
         handle = start_copy(source, device)
         del garbage
@@ -51,13 +51,13 @@ def test_a_fork_by_either_thread_leaves_no_generator_locked(holder):
         def forking():
             while True:
                 yield from loader
-        for _ in zip(range(25), Prefetcher(forking(), device)):
+        for _ in zip(range(25), reading_ahead(forking(), device)):
             for _ in range(3):
                 {HOLDERS[holder]}
         def drawing():
             while True:
                 yield len([{HOLDERS[holder]} for _ in range(3)])
-        for _ in zip(range(15), Prefetcher(drawing(), device)):
+        for _ in zip(range(15), reading_ahead(drawing(), device)):
             time.sleep(0.005)
             assert len(list(loader)) == 1
     """
@@ -67,14 +67,15 @@ def test_a_fork_by_either_thread_leaves_no_generator_locked(holder):
 @pytest.mark.parametrize("holder", ["torch", "numpy"])
 def test_a_global_generator_is_safe_in_a_fork_that_cannot_wait(holder):
     script = f"""
-        import mtc_loader._prefetch.forks as forks
+        import mtc_loader._prefetch.ahead.forks as forks
         forks.PATIENCE = 0
         def drawing():
             while not done.is_set():
                 {HOLDERS[holder]}
             yield 1
         done = threading.Event()
-        consumer = threading.Thread(target=list, args=[Prefetcher(drawing(), device)], daemon=True)
+        batches = reading_ahead(drawing(), device)
+        consumer = threading.Thread(target=list, args=[batches], daemon=True)
         consumer.start()
         eventually(readers)
         for _ in range(10):

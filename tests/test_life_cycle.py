@@ -17,7 +17,7 @@ SLOW_CLOSE = """
                 left.wait()
                 raise {error}
             return index
-        for _ in Prefetcher(map(read, range(2)), device):
+        for _ in reading_ahead(map(read, range(2)), device):
             asked.wait()
             break
         left.set()
@@ -25,7 +25,8 @@ SLOW_CLOSE = """
 """
 ENDINGS = {
     "live iterator": """
-        batches = iter(Prefetcher(itertools.repeat([torch.ones(4 * MIB), torch.ones(3)]), device))
+        batch = [torch.ones(4 * MIB), torch.ones(3)]
+        batches = iter(reading_ahead(itertools.repeat(batch), device))
         next(batches)
     """,
     "live workers": """
@@ -44,7 +45,7 @@ ENDINGS = {
         def source():
             yield torch.ones(1)
             threading.Event().wait()
-        batches = iter(Prefetcher(source(), device))
+        batches = iter(reading_ahead(source(), device))
         next(batches)
     """,
     "source that ends while a local closes slowly": SLOW_CLOSE.format(error="StopIteration"),
@@ -96,7 +97,7 @@ def test_ctrl_c_interrupts_next_and_loses_nothing(device):
         def source():
             release.wait()
             yield torch.ones(1)
-        batches = iter(Prefetcher(source(), device))
+        batches = iter(reading_ahead(source(), device))
         interrupted(lambda: next(batches))
         release.set()
         assert len(list(batches)) == 1
@@ -113,9 +114,9 @@ def test_a_storm_of_signals_loses_and_repeats_nothing(device):
                 armed = False
                 raise KeyboardInterrupt
         signal.signal(signal.SIGALRM, interrupt)
-        for background in (False, True):
+        for options in ({}, {'depth': 2}, {'background': True}):
             source, got, interrupts = list(torch.arange(20_000)), [], 0
-            batches = iter(Prefetcher(source, device, background=background))
+            batches = iter(Prefetcher(source, device, **options))
             signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
             while len(got) < len(source):
                 try:

@@ -1,14 +1,11 @@
 """The state and the batches around a load, an interrupt, or the start of another loop."""
 
-import copy
 import itertools
 import weakref
 
 import pytest
-from support import eventually, library, numbers
-from torch.utils.data import DataLoader
+from support import library, reading_ahead
 
-from mtc_loader import Prefetcher
 from mtc_loader._prefetch.adapters import ADAPTERS, Adapter
 
 pytestmark = pytest.mark.filterwarnings(
@@ -19,7 +16,7 @@ LENGTH = 9
 
 def inline(source, **options):
     """It has read ahead whenever `next()` returns."""
-    return Prefetcher(source, "cpu", background=False, **options)
+    return reading_ahead(source, "cpu", background=False, **options)
 
 
 def take(batches, count):
@@ -200,19 +197,6 @@ def test_the_iterator_that_a_load_has_outdated_is_freed_by_the_next_loop():
     assert len(cursors) == 1
 
 
-def test_a_stateful_loader_shows_the_state_that_was_loaded_while_its_old_loop_runs():
-    def history(loader):
-        batches = iter(loader)
-        next(batches)
-        state = copy.deepcopy(loader.state_dict())
-        take(batches, 2)
-        loader.load_state_dict(state)
-        return [repr(loader.state_dict()), numbers(take(batches, 4)), numbers(loader)]
-
-    cls = library("torchdata.stateful_dataloader").StatefulDataLoader
-    assert history(inline(cls(range(20)))) == history(cls(range(20)))
-
-
 def test_an_old_loop_does_not_ask_a_stateful_loader_for_its_state_after_a_load():
     loader = library("torchdata.stateful_dataloader").StatefulDataLoader(range(20))
     prefetcher = inline(loader)
@@ -236,37 +220,6 @@ def test_only_the_loop_right_after_a_load_is_spared_the_warning():
     assert next(iter(prefetcher)) == 1
     with pytest.warns(UserWarning, match="were dropped"):
         iter(prefetcher)
-
-
-def test_a_load_for_the_next_loop_drops_nothing_through_two_prefetchers():
-    cls = library("torchdata.stateful_dataloader").StatefulDataLoader
-    prefetcher = inline(inline(cls(range(LENGTH))))
-    batches = iter(prefetcher)
-    next(batches)
-    prefetcher.load_state_dict(prefetcher.state_dict())
-    assert numbers(batches) == list(range(1, LENGTH))
-
-
-def test_a_loader_with_workers_shows_what_was_loaded_and_gets_no_further_ahead():
-    class Counting(DataLoader):
-        epoch = 0
-
-        def state_dict(self):
-            return self.epoch, self._iterator._num_yielded
-
-        def load_state_dict(self, epoch):
-            self.epoch = epoch
-
-    with Prefetcher(Counting(range(9), num_workers=1, persistent_workers=True), "cpu") as ours:
-        batches = iter(ours)
-        next(batches)
-        mailbox = batches.read_ahead.feed.mailbox
-        eventually(lambda: mailbox.size == 2)
-        ours.load_state_dict(7)
-        assert ours.state_dict() == (7, 3)
-        next(batches)
-        eventually(lambda: mailbox.size == 2)
-        assert ours.state_dict() == (7, 3)
 
 
 def test_a_state_that_cannot_be_had_does_not_keep_the_loop_alive():

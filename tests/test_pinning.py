@@ -13,16 +13,19 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(
     ("target", "options"), [("cpu", {}), ("cuda", {"use_pinned_staging": False})]
 )
-def test_a_loader_goes_on_pinning_where_its_batches_are_not_staged(target, options):
-    loader = worker_loader(numbered(2), workers=0, pin_memory=True)
-    batches = iter(Prefetcher(loader, target, **options))
-    assert batches.read_ahead.feed.iterator._pin_memory
+def test_a_loader_goes_on_pinning_where_its_batches_are_not_staged(monkeypatch, target, options):
+    pins, pin = [], torch.Tensor.pin_memory
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pins.append(x.item()) or pin(x))
+    list(Prefetcher(worker_loader(numbered(2), workers=0, pin_memory=True), target, **options))
+    assert pins == [0, 1]
 
 
-def test_a_pinning_table_for_the_cpu_is_collated_by_the_loader():
+def test_a_pinning_table_for_the_cpu_is_collated_by_the_loader(monkeypatch):
     loader = DataLoader(TensorDataset(torch.arange(8)), 2, pin_memory=True)
-    batches = iter(Prefetcher(loader, "cpu"))
-    assert batches.read_ahead.feed.table is None
+    stacks, stack = [], torch.stack
+    monkeypatch.setattr(torch, "stack", lambda *a, **k: stacks.append(1) or stack(*a, **k))
+    batches = list(Prefetcher(loader, "cpu"))
+    assert len(stacks) == 4
     assert [batch.tolist() for (batch,) in batches] == [[0, 1], [2, 3], [4, 5], [6, 7]]
 
 

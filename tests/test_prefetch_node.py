@@ -8,8 +8,6 @@ import torch
 from support import assert_same, by_to, eventually, library, numbered, numbers, readers
 from torch.utils.data import DataLoader, DistributedSampler
 
-from mtc_loader._integrations.lightning import LightningAdapter
-
 nodes = library("torchdata.nodes")
 PrefetchNode = library("mtc_loader.torchdata").PrefetchNode
 
@@ -66,7 +64,7 @@ def test_it_goes_back_to_its_own_state_inside_a_graph(device):
 
 
 def test_its_reader_ends_with_a_loader_that_is_dropped():
-    next(iter(nodes.Loader(PrefetchNode(shuffling(), "cpu"))))
+    next(iter(nodes.Loader(PrefetchNode(shuffling(), "cpu", depth=2))))
     # A collection that has begun on the reader's thread makes ours return at once.
     eventually(lambda: gc.collect() >= 0 and readers() == [])
 
@@ -81,10 +79,3 @@ def test_bad_arguments_are_refused_at_the_call():
         PrefetchNode([1])
     with pytest.raises(ValueError, match="continues"):
         PrefetchNode(threaded(), continues=True)
-
-
-def test_it_resumes_where_a_trainer_might_be_trying_its_loaders(monkeypatch):
-    monkeypatch.setattr(LightningAdapter, "before_iter", lambda *_: True)
-    node = PrefetchNode(nodes.IterableWrapper(numbered(4)), "cpu")
-    node.reset(node.state_dict() | {"_num_yielded": 2})
-    assert numbers(node) == [2, 3]

@@ -3,7 +3,6 @@ import itertools
 import pickle
 import sys
 import threading
-import time
 import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -79,39 +78,20 @@ def test_it_reads_depth_batches_ahead_from_the_first_next_on(background):
     assert (reader is not caller) == background
 
 
-@pytest.mark.parametrize("depth", [1, 3])
-def test_only_a_reader_with_a_batch_in_hand_gives_the_step_a_head_start(monkeypatch, depth):
-    monkeypatch.setattr("mtc_loader._prefetch.pipeline.HEAD_START", (1e9, 3600))
-    source = Counting()
-    with Prefetcher(source, "cpu", depth=depth) as prefetcher:
-        batches = iter(prefetcher)
-        next(batches)
-        eventually(lambda: batches.read_ahead.feed.mailbox.size == depth)
-        next(batches)
-        if depth == 1:
-            eventually(lambda: source.pulled == 3)
-        else:
-            time.sleep(0.2)
-            assert source.pulled == 4
-        # The rest ends as soon as the consumer has to wait.
-        assert numbers(itertools.islice(batches, 6)) == list(range(2, 8))
-
-
 @pytest.mark.parametrize(("background", "here"), [(None, True), (True, False), (False, True)])
 def test_a_loader_without_workers_is_read_on_the_callers_thread(background, here):
-    prefetcher = Prefetcher(DataLoader(Where(), None), "cpu", background=background)
+    prefetcher = Prefetcher(DataLoader(Where(), None), "cpu", depth=2, background=background)
     assert [ident == threading.get_ident() for ident in prefetcher] == [here, here]
 
 
-@pytest.mark.parametrize(("waking", "threads"), [(3600, 0), (-1, 1)])
-def test_a_list_gets_a_thread_once_that_is_measured_to_pay(monkeypatch, device, waking, threads):
-    monkeypatch.setattr("mtc_loader._prefetch.readers._WAKING_SECONDS", waking)
-    source = [torch.tensor([number]) for number in range(90)]
-    with Prefetcher(source, device) as prefetcher:
+@pytest.mark.parametrize(("background", "threads"), [(None, 0), (True, 1)])
+def test_a_list_gets_a_thread_only_on_request(device, background, threads):
+    source = numbered(9)
+    with Prefetcher(source, device, depth=2, background=background) as prefetcher:
         batches = iter(prefetcher)
-        seen = list(itertools.islice(batches, 70))
+        first = next(batches)
         assert len(readers()) == threads
-        assert_same([*seen, *batches], by_to(source, device))
+        assert_same([first, *batches], by_to(source, device))
 
 
 @both_modes
@@ -202,7 +182,7 @@ def test_close_leaves_a_blocked_reader_behind_and_wakes_the_consumer():
         release.wait()
         yield torch.ones(1)
 
-    prefetcher = Prefetcher(blocked(), "cpu")
+    prefetcher = Prefetcher(blocked(), "cpu", depth=2)
     got = []
     consumer = threading.Thread(target=got.extend, args=[prefetcher])
     consumer.start()
@@ -269,6 +249,7 @@ def test_stats_count_what_was_delivered(device):
         ({"source_seconds": 2, "staging_seconds": 1, "wait_seconds": 1}, "is the source"),
         ({"source_seconds": 1, "staging_seconds": 2, "wait_seconds": 1}, "is staging"),
         ({"source_seconds": 1, "state_seconds": 2, "wait_seconds": 1}, "track_state=False"),
+        ({"source_seconds": 2, "wait_seconds": 2, "start_seconds": 1.5}, "start of each epoch"),
         ({"plain_routes": ("A reason.",)}, "A reason."),
         ({"staging_seconds": 2, "wait_seconds": 1, "own_to_leaves": 9}, "register_container"),
     ],

@@ -10,19 +10,19 @@ import weakref
 import pytest
 import torch
 from stalling import Blocks
-from support import eventually, readers, run_script
+from support import eventually, readers, reading_ahead
 from torch.utils.data import DataLoader, TensorDataset
 
-from mtc_loader import Prefetcher, register_container
-from mtc_loader._prefetch import pipeline_of, read_ahead
-from mtc_loader._prefetch.disposal import dispose
-from mtc_loader._prefetch.feed import Feed
+from mtc_loader import register_container
+from mtc_loader._prefetch import pipeline_of
+from mtc_loader._prefetch.ahead import read_ahead
+from mtc_loader._prefetch.ahead.disposal import dispose
 
 
 @pytest.fixture
 def patience(monkeypatch):
     """Sets how long a `break` waits for a reader that is in the source."""
-    yield lambda seconds: monkeypatch.setattr("mtc_loader._prefetch.readers.PATIENCE", seconds)
+    yield lambda seconds: monkeypatch.setattr("mtc_loader._prefetch.ahead.reader.PATIENCE", seconds)
     eventually(lambda: not readers())
 
 
@@ -52,7 +52,7 @@ class Exclusive(Blocks):
 USES = {
     "iter": lambda prefetcher, _: iter(prefetcher),
     "load": lambda prefetcher, _: prefetcher.load_state_dict(0),
-    "another's load": lambda _, source: Prefetcher(source, "cpu").load_state_dict(0),
+    "another's load": lambda _, source: reading_ahead(source, "cpu").load_state_dict(0),
 }
 
 
@@ -61,27 +61,11 @@ USES = {
 def test_a_source_with_a_state_is_not_used_during_a_pull(patience, use, seconds):
     patience(seconds)
     source = Exclusive()
-    with Prefetcher(source, "cpu", continues=False) as prefetcher:
+    with reading_ahead(source, "cpu", continues=False) as prefetcher:
         _held = blocked_loop(prefetcher, source)
         source.release_soon()
         USES[use](prefetcher, source)
     assert not source.overlapped
-
-
-def test_persistent_workers_are_not_rewound_during_a_pull(patience):
-    class Sampler(Exclusive):
-        def __init__(self):
-            super().__init__()
-            self.position = -2  # It blocks as the second batch is received.
-
-    patience(0)
-    sampler = Sampler()
-    loader = DataLoader(range(99), sampler=sampler, num_workers=1, persistent_workers=True)
-    with Prefetcher(loader, "cpu", continues=False) as prefetcher:
-        blocked_loop(prefetcher, sampler)
-        sampler.release_soon()
-        iter(prefetcher)
-    assert not sampler.overlapped
 
 
 class BlockingIterator(Blocks):
@@ -99,8 +83,8 @@ def test_a_reader_that_was_left_behind_holds_up_no_loop_that_it_cannot_harm(
 ):
     patience(0)
     source = blocks()
-    blocked_loop(Prefetcher(source, "cpu", continues=False), source)
-    iter(Prefetcher(other() if other else source, "cpu", continues=False))
+    blocked_loop(reading_ahead(source, "cpu", continues=False), source)
+    iter(reading_ahead(other() if other else source, "cpu", continues=False))
     assert source.is_inside
     source.released.set()
 
@@ -108,7 +92,7 @@ def test_a_reader_that_was_left_behind_holds_up_no_loop_that_it_cannot_harm(
 def test_a_break_waits_for_a_pull_that_ends_soon(patience):
     patience(60)
     source = Blocks()
-    batches = blocked_loop(Prefetcher(source, "cpu"), source)
+    batches = blocked_loop(reading_ahead(source, "cpu"), source)
     source.release_soon()
     del batches
     assert readers() == []
@@ -121,7 +105,7 @@ def test_a_break_waits_for_a_copy_however_long_it_takes(patience):
 
     patience(0)
     moving = Blocks()
-    batches = blocked_loop(Prefetcher(itertools.repeat(Leaf()), "cpu"), moving)
+    batches = blocked_loop(reading_ahead(itertools.repeat(Leaf()), "cpu"), moving)
     moving.release_soon()
     del batches
     assert readers() == []
@@ -134,7 +118,7 @@ def test_a_reader_that_was_left_behind_starts_no_copy(patience):
 
     patience(0)
     source, moves = Blocks(), []
-    with Prefetcher((Leaf() for _ in source), "cpu") as prefetcher:
+    with reading_ahead((Leaf() for _ in source), "cpu") as prefetcher:
         blocked_loop(prefetcher, source)
     source.released.set()
     eventually(lambda: not readers())
@@ -148,7 +132,7 @@ def test_a_source_may_close_its_prefetcher_on_the_readers_thread():
         yield 1
 
     closed = threading.Event()
-    prefetcher = Prefetcher(source(), "cpu")
+    prefetcher = reading_ahead(source(), "cpu")
     assert list(prefetcher) == []
     eventually(lambda: not readers())
     assert closed.is_set()
@@ -165,45 +149,45 @@ def test_a_source_may_move_itself_through_its_prefetcher_on_the_readers_thread()
             pass
 
     moved = threading.Event()
-    with Prefetcher(Source(), "cpu") as prefetcher:
+    with reading_ahead(Source(), "cpu") as prefetcher:
         list(prefetcher)
     assert moved.is_set()
 
 
 @pytest.mark.parametrize("taken", [0, 10])
 def test_close_ends_a_loop_that_has_no_thread(taken):
-    with Prefetcher(DataLoader(TensorDataset(torch.arange(40))), "cpu") as prefetcher:
+    with reading_ahead(DataLoader(TensorDataset(torch.arange(40))), "cpu") as prefetcher:
         batches = iter(prefetcher)
         list(itertools.islice(batches, taken))
     assert list(batches) == []
 
 
 def test_the_time_between_loops_is_no_step():
-    prefetcher = Prefetcher(itertools.count(), "cpu")
+    prefetcher = reading_ahead(itertools.count(), "cpu")
     for _ in range(2):
         next(iter(prefetcher))
     assert prefetcher.stats().consumer_seconds == 0
 
 
 def test_the_end_of_a_loop_frees_the_sources_iterator():
-    batches = iter(Prefetcher(DataLoader(range(2)), "cpu"))
-    iterator = weakref.ref(batches.read_ahead.feed.iterator)
+    batches = iter(prefetcher := reading_ahead(DataLoader(range(2)), "cpu"))
+    iterator = weakref.ref(pipeline_of(prefetcher)._latest.iterator)
     list(batches)
     assert iterator() is None
 
 
 def test_loops_that_have_ended_do_not_pile_up():
-    prefetcher, known = Prefetcher([1], "cpu"), len(read_ahead._ALL)
+    prefetcher, known = reading_ahead([1], "cpu"), len(read_ahead._ALL)
     for _ in range(20):
         list(prefetcher)
     assert len(read_ahead._ALL) <= known + 1
 
 
 def test_threads_that_have_ended_do_not_pile_up():
-    prefetcher = Prefetcher(itertools.count(), "cpu")
+    prefetcher = reading_ahead(itertools.count(), "cpu")
     for _ in range(20):
         next(iter(prefetcher))
-    assert len(pipeline_of(prefetcher)._passes[0]._reader._threads) == 1
+    assert len(pipeline_of(prefetcher)._latest._reader._threads) == 1
 
 
 def test_the_reader_rebuilds_the_batch():
@@ -211,35 +195,18 @@ def test_the_reader_rebuilds_the_batch():
         pass
 
     register_container(Box, lambda _: ([torch.ones(1)], None), lambda *_: threading.get_ident())
-    assert list(Prefetcher(iter([Box()]), "cpu")) != [threading.get_ident()]
+    assert list(reading_ahead(iter([Box()]), "cpu")) != [threading.get_ident()]
 
 
 @pytest.mark.parametrize("background", [True, False])
 def test_a_copy_that_cannot_start_is_an_error_in_its_place_that_blames_no_thread(background):
     cycle = []
     cycle.append(cycle)
-    batches = iter(Prefetcher(iter([1, cycle, 2]), "cpu", background=background))
+    batches = iter(reading_ahead(iter([1, cycle, 2]), "cpu", background=background))
     assert next(batches) == 1
     with pytest.raises((RecursionError, ValueError)) as caught:
         next(batches)
     assert (list(batches), hasattr(caught.value, "__notes__")) == ([2], False)
-
-
-def test_a_batch_is_moved_once_though_its_posting_was_interrupted(monkeypatch):
-    class Leaf:
-        def to(self, *_, **__):
-            return next(moves)
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    moves = itertools.count()
-    batches = iter(Prefetcher([Leaf()], "cpu", background=False))
-    with monkeypatch.context() as patch:
-        patch.setattr(Feed, "post", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            next(batches)
-    assert list(batches) == [0]
 
 
 def raised_through_a_reader(error):
@@ -248,7 +215,7 @@ def raised_through_a_reader(error):
         yield
 
     try:
-        list(Prefetcher(source(), "cpu"))
+        list(reading_ahead(source(), "cpu"))
     except Exception as caught:
         return caught
 
@@ -278,7 +245,7 @@ def test_a_generator_that_the_caller_read_ends_on_the_callers_thread():
                 threads.append(threading.current_thread())
 
     threads = []
-    next(iter(Prefetcher(Source(), "cpu", background=False)))
+    next(iter(reading_ahead(Source(), "cpu", background=False)))
     assert threads == [threading.current_thread()]
 
 
@@ -291,9 +258,9 @@ def test_a_generator_that_is_slow_to_end_is_not_waited_for(monkeypatch):
                 released.wait(5)
                 ended.set()
 
-    monkeypatch.setattr("mtc_loader._prefetch.disposal.PATIENCE", 0)
+    monkeypatch.setattr("mtc_loader._prefetch.ahead.disposal.PATIENCE", 0)
     released, ended = threading.Event(), threading.Event()
-    next(iter(Prefetcher(Source(), "cpu")))
+    next(iter(reading_ahead(Source(), "cpu")))
     assert not ended.is_set()
     released.set()
     ended.wait()
@@ -311,7 +278,7 @@ class Workers:
 
 
 def test_workers_that_end_soon_are_waited_for_and_none_can_hold_up_the_exit(monkeypatch):
-    monkeypatch.setattr("mtc_loader._prefetch.disposal.PATIENCE", 60)
+    monkeypatch.setattr("mtc_loader._prefetch.ahead.disposal.PATIENCE", 60)
     threads = []
     dispose([Workers(threads)])
     assert [thread.daemon for thread in threads] == [True]
@@ -333,15 +300,3 @@ def test_no_thread_is_started_while_the_interpreter_ends(monkeypatch):
         patch.setattr(sys, "is_finalizing", lambda: True)
         dispose(held)  # Before Python 3.12, starting one would never return.
     assert held
-
-
-def test_the_exit_stops_the_readers_and_leaves_the_workers_to_multiprocessing():
-    run_script("""
-        import atexit, weakref
-        batches = iter(Prefetcher(worker_loader(range(99)), device))
-        next(batches)
-        iterator = weakref.ref(batches.read_ahead.feed.iterator)
-        atexit._run_exitfuncs()
-        assert readers() == []
-        assert iterator() is not None  # Its destructor would wait for a stalled worker.
-    """)

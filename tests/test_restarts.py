@@ -5,11 +5,10 @@ import itertools
 
 import pytest
 from stalling import Blocks
-from support import eventually, readers
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from support import eventually, readers, reading_ahead
+from torch.utils.data import DataLoader, IterableDataset
 
-from mtc_loader import Prefetcher
-from mtc_loader._prefetch.restarts import goes_on, starts_afresh
+from mtc_loader._prefetch.restarts import goes_on
 
 pytestmark = pytest.mark.filterwarnings("error:A Prefetcher had read ahead")
 REWOUND = []
@@ -53,24 +52,9 @@ class Stream(IterableDataset):
         return (number for number in self.numbers)
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        BatchSampler(Stream(), 2, False),
-        DataLoader(range(9), batch_sampler=Stream()),
-        DataLoader(Stream()),
-        DataLoader(Stream(), num_workers=1, persistent_workers=True),
-        Prefetcher(Stream(), "cpu"),
-    ],
-    ids=["sampler", "batch sampler", "no workers", "persistent workers", "prefetcher"],
-)
-def test_a_source_around_a_stream_is_not_known_to_start_afresh(source):
-    assert not starts_afresh(source)
-
-
 @pytest.mark.parametrize("source", [Stream, lambda: iter(range(9))])
 def test_what_close_has_dropped_is_warned_of(source):
-    with Prefetcher(source(), "cpu", background=False) as prefetcher:
+    with reading_ahead(source(), "cpu", background=False) as prefetcher:
         batches = iter(prefetcher)
         next(batches)
     with pytest.warns(UserWarning, match="were dropped"):
@@ -78,7 +62,7 @@ def test_what_close_has_dropped_is_warned_of(source):
 
 
 def test_what_an_earlier_loop_still_holds_is_warned_of():
-    prefetcher = Prefetcher(Stream(), "cpu", background=False)
+    prefetcher = reading_ahead(Stream(), "cpu", background=False)
     batches = iter(prefetcher)
     next(batches)
     with pytest.warns(UserWarning, match="were dropped"):
@@ -86,9 +70,9 @@ def test_what_an_earlier_loop_still_holds_is_warned_of():
 
 
 def test_the_batch_that_a_blocked_reader_will_get_is_warned_of(monkeypatch):
-    monkeypatch.setattr("mtc_loader._prefetch.readers.PATIENCE", 0)
+    monkeypatch.setattr("mtc_loader._prefetch.ahead.reader.PATIENCE", 0)
     source = Blocks()
-    prefetcher = Prefetcher(source, "cpu")
+    prefetcher = reading_ahead(source, "cpu")
     for _ in prefetcher:
         source.entered.wait()
         break
@@ -115,7 +99,7 @@ def test_an_iterator_that_rewinds_has_one_position_for_its_old_and_its_new_loop(
         del second
         return [*seen, next(first)]
 
-    ours = Prefetcher(Rewinds(), "cpu", background=False, continues=False)
+    ours = reading_ahead(Rewinds(), "cpu", background=False, continues=False)
     assert history(ours) == history(Rewinds())
 
 
@@ -135,7 +119,7 @@ def test_an_end_that_was_read_ahead_is_delivered_though_the_iterator_has_more():
     def history(source):
         return [next(iter(source)), list(source), list(source)]
 
-    assert history(Prefetcher(Log(), "cpu", background=False)) == history(Log())
+    assert history(reading_ahead(Log(), "cpu", background=False)) == history(Log())
 
 
 def test_a_source_that_continues_and_has_nothing_left_is_begun_again_once():
@@ -147,7 +131,7 @@ def test_a_source_that_continues_and_has_nothing_left_is_begun_again_once():
             assert self.loops < 9
             return iter([1] if self.loops == 1 else [])
 
-    prefetcher = Prefetcher(Drains(), "cpu", background=False, continues=True)
+    prefetcher = reading_ahead(Drains(), "cpu", background=False, continues=True)
     assert (next(iter(prefetcher)), list(prefetcher), prefetcher.loops) == (1, [], 2)
 
 
@@ -159,7 +143,9 @@ def test_a_loop_that_another_has_paused_is_not_read_past_its_length():
             yield from range(6)
             ends.append("reached")
 
-    prefetcher = Prefetcher(DataLoader(range(6), sampler=Sampler(range(6))), "cpu", continues=False)
+    prefetcher = reading_ahead(
+        DataLoader(range(6), sampler=Sampler(range(6))), "cpu", continues=False
+    )
     batches = iter(prefetcher)
     next(batches)
     iter(prefetcher)
@@ -172,7 +158,7 @@ def test_a_stream_is_read_ahead_past_the_length_that_it_claims():
             return 1
 
     dataset = Short()
-    with Prefetcher(DataLoader(dataset, 2), "cpu") as prefetcher:
+    with reading_ahead(DataLoader(dataset, 2), "cpu") as prefetcher:
         batches = iter(prefetcher)
         next(batches)
-        assert batches.read_ahead.feed.mailbox.size == 2
+        assert batches.queue.size == 2

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from support import MIB, assert_same, readers, send, stall, storage_of, worker_loader
+from support import MIB, assert_same, send, stall, storage_of, worker_loader
 from torch.utils.data import DataLoader
 
 from mtc_loader import _C, Prefetcher, register_container, start_copy
@@ -167,30 +167,6 @@ def test_what_is_not_packed_is_pinned_once_and_waits_for_no_kernel(workers):
     assert not stalled.query()
     assert (kept.pins, moved.pins, kept.tensor.is_pinned(), moved.was_pinned) == (1, 1, True, True)
     assert_same([moved.tensor, subclass], [x.cuda(), x.as_subclass(Unknown).cuda()])
-
-
-class Slow:
-    def to(self, _device):
-        time.sleep(0.002)
-        return self
-
-
-@pytest.mark.parametrize(("slow", "background"), [(False, None), (True, None), (False, True)])
-def test_a_list_is_read_without_a_thread_until_that_proves_slow(device, slow, background):
-    source = [[torch.tensor(index), Slow() if slow else None] for index in range(80)]
-    batches = iter(Prefetcher(source, device, background=background))
-    seen = [next(batches)[0].item()]
-    assert bool(readers()) == bool(background)
-    seen += [next(batches)[0].item() for _ in range(49)]
-    assert readers() or not (slow or background)
-    assert seen + [batch[0].item() for batch in batches] == list(range(80))
-
-
-def test_a_lists_batches_have_the_mode_of_iter_on_either_thread(device):
-    batches = iter(Prefetcher([torch.ones(1)] * 6, device))
-    with torch.inference_mode():
-        first = next(batches)
-    assert not any(batch.is_inference() for batch in [first, *batches])
 
 
 class Busy:

@@ -1,6 +1,8 @@
 """A shuffled table's rows come from the sampler's tensor, in the order of the plain loader."""
 
 import itertools
+import sys
+import types
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from support import assert_same, by_to
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Subset, TensorDataset
 
 from mtc_loader import Prefetcher
+from mtc_loader._prefetch import shuffles
 from mtc_loader._prefetch.shuffles import Shuffle
 
 MOVES = st.lists(st.sampled_from(["take", "take", "take", "next", "drop_last", 2, 3]), max_size=30)
@@ -66,11 +69,11 @@ def test_a_random_sampler_that_yields_row_by_row_loses_none(monkeypatch):
 
 @pytest.mark.parametrize("is_private", [True, False])
 def test_a_random_sampler_is_resumed_only_for_a_draw_that_shows(monkeypatch, is_private):
-    shuffles, randperm = [], torch.randperm
-    monkeypatch.setattr(torch, "randperm", lambda *a, **k: shuffles.append(1) or randperm(*a, **k))
+    draws, randperm = [], torch.randperm
+    monkeypatch.setattr(torch, "randperm", lambda *a, **k: draws.append(1) or randperm(*a, **k))
     sampler = RandomSampler(range(50), generator=None if is_private else torch.Generator())
     assert len(list(Shuffle(BatchSampler(sampler, 5, False)).batches())) == 10
-    assert len(shuffles) == (1 if is_private else 2)
+    assert len(draws) == (1 if is_private else 2)
 
 
 ROWS = TensorDataset(torch.arange(90), torch.rand(90, 4))
@@ -133,3 +136,64 @@ def test_an_iterator_that_was_reset_gives_no_rows_of_its_old_shuffle():
         return [rows.tolist() for (rows,) in source]
 
     assert second_epoch(lambda loader: Prefetcher(loader, "cpu")) == second_epoch(lambda x: x)
+
+
+def asks_for_the_length(self):
+    rows = torch.randperm(len(self.data_source)).tolist()
+    yield from rows[: min(len(rows), self.num_samples)]
+
+
+def ignores_num_samples(self):
+    yield from torch.randperm(len(self.data_source)).tolist()
+
+
+def converts_each_row(self):
+    yield from map(int, torch.randperm(len(self.data_source)).tolist())
+
+
+def shuffles_in_chunks(self):
+    for chunk in torch.randperm(len(self.data_source)).split(4):
+        yield from chunk.tolist()
+
+
+def counts_its_rows(self):
+    for count, row in enumerate(torch.randperm(len(self.data_source)).tolist()):
+        if count < self.num_samples:
+            yield row
+
+
+def draws_globally_as_it_ends(self):
+    yield from torch.randperm(len(self.data_source)).tolist()[: self.num_samples]
+    torch.rand(1)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        asks_for_the_length,
+        ignores_num_samples,
+        converts_each_row,
+        shuffles_in_chunks,
+        counts_its_rows,
+        draws_globally_as_it_ends,
+    ],
+)
+def test_a_torch_that_words_its_random_sampler_differently_gives_its_own_rows(monkeypatch, method):
+    # With the globals of the sampler's module, the method is what another release would ship.
+    shipped = types.FunctionType(method.__code__, vars(sys.modules[RandomSampler.__module__]))
+    monkeypatch.setattr(RandomSampler, "__iter__", shipped)
+    table = TensorDataset(torch.arange(20))
+
+    def epoch(wrap):
+        torch.manual_seed(0)
+        loader = DataLoader(table, 4, sampler=RandomSampler(table, num_samples=12))
+        return [*wrap(loader), torch.rand(1)]
+
+    assert_same(epoch(lambda loader: Prefetcher(loader, "cpu")), epoch(lambda loader: loader))
+
+
+def test_the_installed_sampler_passes_the_trials_which_draw_nothing(monkeypatch):
+    monkeypatch.setattr(shuffles, "_AGREED", set())
+    state = torch.get_rng_state()
+    assert shuffles.agrees_with_torch()
+    assert torch.equal(torch.get_rng_state(), state)

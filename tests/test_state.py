@@ -8,10 +8,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same, numbered, numbers, readers
+from support import assert_same, numbered, numbers, readers, reading_ahead
 
-from mtc_loader import Prefetcher
-from mtc_loader._prefetch.history import copy_state
+from mtc_loader._prefetch import pipeline_of
+from mtc_loader._prefetch.ahead.history import copy_state
 
 
 class Shuffled:
@@ -37,7 +37,7 @@ class Shuffled:
 
 def test_without_tracking_the_state_is_never_asked_for():
     source = Shuffled()
-    prefetcher = Prefetcher(source, "cpu", track_state=False)
+    prefetcher = reading_ahead(source, "cpu", track_state=False)
     assert (numbers(prefetcher), source.asked) == (list(range(9)), 0)
     assert prefetcher.stats().state_seconds == 0
     with pytest.raises(RuntimeError, match="track_state=False"):
@@ -45,7 +45,7 @@ def test_without_tracking_the_state_is_never_asked_for():
 
 
 def test_a_state_that_changes_in_place_is_kept_as_it_was():
-    prefetcher = Prefetcher(Shuffled(), "cpu", depth=4, background=False)
+    prefetcher = reading_ahead(Shuffled(), "cpu", depth=4, background=False)
     for index, _ in enumerate(prefetcher):
         state = prefetcher.state_dict()
         assert (state["seen"], state["counts"][0]) == (list(range(index + 1)), index // 2)
@@ -102,7 +102,7 @@ def test_aliases_and_cycles_survive():
 
 
 def test_a_load_that_fails_drops_nothing():
-    prefetcher = Prefetcher(Shuffled(), "cpu", background=False)
+    prefetcher = reading_ahead(Shuffled(), "cpu", background=False)
     batches = iter(prefetcher)
     next(batches)
     with pytest.raises(KeyError, match="order"):
@@ -137,11 +137,11 @@ def test_an_array_that_only_compares_equal_is_not_shared(difference):
 
 
 def test_each_state_shares_with_the_last_and_few_are_kept():
-    prefetcher = Prefetcher(Shuffled(), "cpu", depth=1, background=False)
+    prefetcher = reading_ahead(Shuffled(), "cpu", depth=1, background=False)
     batches, orders = iter(prefetcher), []
     for _ in batches:
-        history = batches.read_ahead.feed.history
-        orders.append(history.as_delivered().state["order"])
+        history = pipeline_of(prefetcher)._latest._history
+        orders.append(pipeline_of(prefetcher).snapshot.state["order"])
         assert orders[-1] is orders[0]
         assert len(history._snapshots) <= 3
 
@@ -153,7 +153,7 @@ def test_an_error_of_state_dict_does_not_keep_the_loop_alive(error):
             raise copy.copy(error)
 
     def peek():
-        prefetcher = Prefetcher(Secretive(range(99)), "cpu")
+        prefetcher = reading_ahead(Secretive(range(99)), "cpu")
         batches = iter(prefetcher)
         next(batches)
         try:

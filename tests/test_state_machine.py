@@ -4,7 +4,6 @@ import copy
 import gc
 import sys
 import traceback
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -118,14 +117,14 @@ def outcome_of(batches):
 def is_out_of_reach(frame):
     """Whether an interrupt here would do the same harm without us.
 
-    A DataLoader loses a batch that it is receiving, and then waits for it for ever. Python drops an
-    error in a destructor, and pytest's report of that would keep `batches` alive.
+    Our code that runs inside the source's `next()` counts as the source's. Python drops an error in
+    a destructor, and pytest's report of that would keep `batches` alive.
     """
-    calls = [each.f_code.co_name for each, _ in traceback.walk_stack(frame)]
-    return calls[0] == "get" or not {"_get_within", "has_waited", "__del__"}.isdisjoint(calls)
+    calls = {each.f_code.co_name for each, _ in traceback.walk_stack(frame)}
+    return not calls.isdisjoint({"__next__", "__del__"})
 
 
-def interrupted_outcome_of(batches, step, between=lambda: None):
+def interrupted_outcome_of(batches, step):
     """Raises Ctrl-C at one of the places where Python can: as a call of ours begins or ends."""
 
     def profile(frame, event, _):
@@ -139,8 +138,7 @@ def interrupted_outcome_of(batches, step, between=lambda: None):
         sys.setprofile(profile)
         return outcome_of(batches)
     except KeyboardInterrupt:
-        between()  # Raising has switched the profile off.
-        return outcome_of(batches)
+        return outcome_of(batches)  # Raising has switched the profile off.
     finally:
         sys.setprofile(None)
 
@@ -155,7 +153,7 @@ class SideBySide(RuleBasedStateMachine):
 
     @initialize(
         faults=st.sets(st.integers(0, LENGTH - 1), max_size=2),
-        depth=st.integers(1, 4),
+        depth=st.none() | st.integers(1, 4),
         background=st.booleans(),
     )
     def wrap(self, faults, depth, background):
@@ -202,8 +200,12 @@ class SideBySide(RuleBasedStateMachine):
     @precondition(lambda self: self.saved)
     @rule(choice=st.integers(0, 9))
     def load(self, choice):
+        was_ahead = "ahead, on" in self.ours.stats().read_plan
         for each in (self.ours, self.plain):
             each.load_state_dict(copy.deepcopy(self.saved[choice % len(self.saved)]))
+        # These would go on with their old loop, whose batches the load has dropped.
+        if not isinstance(self.plain, (Tape, Endless)) and was_ahead:
+            self.loops = None
 
     def teardown(self):
         if self.ours is not None:
@@ -222,34 +224,3 @@ def test_a_prefetcher_does_what_its_source_does(device, source):
     )
     run_state_machine_as_test(lambda: SideBySide(source, device), settings=runs)
     gc.collect()  # Freeing workers can take seconds, which must not fall on a later test's reader.
-
-
-def test_no_interrupt_keeps_a_samplers_last_draw_from_being_taken_back():
-    for step in range(120):
-        machine = SideBySide("loader", "cpu")
-        machine.wrap(faults=set(), depth=4, background=False)
-        for interrupt in (step, None):
-            machine.begin()
-            machine.take(count=1, interrupt=interrupt)
-        machine.teardown()
-
-
-def test_a_draw_of_the_users_after_an_interrupt_is_not_taken_back():
-    def shuffled():
-        return DataLoader(range(40), 2, shuffle=True, generator=torch.Generator().manual_seed(1))
-
-    def draws_around(loader, advance):
-        batches = iter(loader)
-        next(batches)
-        first = advance(batches, lambda: torch.rand(1, generator=loader.generator).item())
-        del batches
-        return first, torch.rand(1, generator=loader.generator).item()
-
-    def interrupted(step, batches, draw):
-        drawn = []
-        interrupted_outcome_of(batches, step, lambda: drawn.append(draw()))
-        return drawn[0] if drawn else draw()
-
-    expected = draws_around(shuffled(), lambda batches, draw: (next(batches), draw())[1])
-    for step in range(40):
-        assert draws_around(Prefetcher(shuffled(), "cpu"), partial(interrupted, step)) == expected

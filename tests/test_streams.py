@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import MIB, assert_same, eventually, readers, run_script, stall, worker_loader
+from support import MIB, assert_same, eventually, run_script, stall, worker_loader
 from torch.utils.data import DataLoader
 
 from mtc_loader import _C, Prefetcher, start_copy
@@ -103,7 +103,7 @@ def test_a_loaders_batches_wait_on_no_stream(workers):
     next(batches)
     stalled = stall(milliseconds=2000)
     next(batches)
-    eventually(lambda: batches.read_ahead.feed.mailbox.size == 2)
+    eventually(lambda: batches.queue.waiting_uploads == 2 * workers)
     our_stream().synchronize()
     assert not stalled.query()
 
@@ -121,6 +121,7 @@ def test_get_waits_for_the_upload(size):
 def test_next_makes_the_stream_wait_and_not_the_host(background):
     source = torch.rand(64)
     stalled = stall(our_stream())
+    stall(milliseconds=50)  # An idle stream would take the upload itself.
     batches = iter(Prefetcher([source], "cuda", background=background))
     seen = next(batches).clone()
     assert not stalled.query()
@@ -169,19 +170,33 @@ def test_a_leaf_that_moved_itself_is_ready_on_another_stream():
     side = torch.cuda.Stream()
     stall()
     source.fill_(7)
-    batches = iter(Prefetcher([[source]], "cuda"))
+    batches = iter(Prefetcher([[source]], "cuda", background=True))
     with torch.cuda.stream(side):
         assert next(batches)[0].cpu().eq(7).all()
 
 
-def test_a_refilled_pinned_buffer_is_not_pulled_while_it_is_read():
+@pytest.mark.parametrize("depth", [None, 2])
+def test_a_refilled_pinned_buffer_is_not_pulled_while_it_is_read(depth):
     def refill():
         buffer = torch.empty(MIB, pin_memory=True)
         for k in range(4):
             yield buffer.fill_(k)
 
     stall(our_stream())
-    assert [batch.mean().item() for batch in Prefetcher(refill(), "cuda")] == [0, 1, 2, 3]
+    batches = Prefetcher(refill(), "cuda", depth=depth)
+    assert [batch.mean().item() for batch in batches] == [0, 1, 2, 3]
+
+
+@sizes
+@pytest.mark.parametrize("busy", ["our stream", "the step's stream"])
+def test_a_step_may_write_to_the_pinned_batch_that_it_was_just_given(size, busy):
+    source, seen = [torch.full((size,), float(k)).pin_memory() for k in range(3)], []
+    batches = iter(Prefetcher(source, "cuda"))
+    for pinned in source:
+        stall(our_stream() if busy == "our stream" else None, milliseconds=50)
+        seen.append(next(batches))
+        pinned.fill_(-1)
+    assert [batch.unique().tolist() for batch in seen] == [[0], [1], [2]]
 
 
 def test_a_slot_is_not_refilled_while_it_is_read():
@@ -203,7 +218,7 @@ def test_start_copy_inside_a_capture_is_refused():
 def test_the_reader_has_the_callers_stream():
     side = torch.cuda.Stream()
     with torch.cuda.stream(side):
-        batches = iter(Prefetcher((torch.cuda.current_stream() for _ in range(1)), "cuda"))
+        batches = iter(Prefetcher((torch.cuda.current_stream() for _ in range(1)), "cuda", depth=2))
     assert next(batches) == side
 
 
@@ -225,24 +240,15 @@ def test_a_step_that_never_synchronises_holds_depth_plus_three_batches(backgroun
     run_script(script, "cuda:0")
 
 
-def test_a_list_gets_a_thread_where_the_consumers_stream_is_not_that_of_iter():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        batches = iter(Prefetcher([torch.ones(1)] * 20, "cuda"))
-    next(batches)
-    assert readers()
-
-
-def test_the_reader_does_not_wait_for_a_workers_slot_to_be_read():
+def test_next_does_not_wait_for_a_workers_slot_to_be_read():
     prefetcher = Prefetcher(worker_loader([torch.ones(64)] * 20, persistent_workers=True), "cuda")
     list(prefetcher)
     batches = iter(prefetcher)
-    mailbox = batches.read_ahead.feed.mailbox
     next(batches)
-    eventually(lambda: mailbox.size == 2)
+    eventually(lambda: batches.queue.waiting_uploads == 2)
     stalled = stall(our_stream(), milliseconds=3000)
-    next(batches)
-    next(batches)
-    eventually(lambda: mailbox.size == 2)
+    for _ in range(4):
+        next(batches)
     assert not stalled.query()
 
 
@@ -254,7 +260,7 @@ def test_the_reader_has_the_callers_gpu_and_its_stream_on_the_target(current):
 
     side = torch.cuda.Stream(1 - current)
     with torch.cuda.stream(side), torch.cuda.device(current):
-        batches = iter(Prefetcher(source(), side.device))
+        batches = iter(Prefetcher(source(), side.device, depth=2))
     assert next(batches) == (current, side)
 
 

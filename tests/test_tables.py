@@ -150,12 +150,13 @@ def test_a_number_too_large_for_a_subsets_array_raises_the_plain_error(device):
         list(Prefetcher(loader, device))
 
 
-def test_a_batch_has_the_rows_of_the_moment_of_its_pull(device):
+@pytest.mark.parametrize("depth", [None, 2])
+def test_a_batch_has_the_rows_of_the_moment_of_its_pull(device, depth):
     table = torch.zeros(8, MIB)
-    batches = iter(Prefetcher(DataLoader(TensorDataset(table), 4), device))
+    batches = iter(Prefetcher(DataLoader(TensorDataset(table), 4), device, depth=depth))
     next(batches)
     table.fill_(1)
-    assert not next(batches)[0].any()
+    assert next(batches)[0].unique().tolist() == [1 if depth is None else 0]
 
 
 def test_a_stateful_loader_is_gathered_and_resumes(device, fetches):
@@ -234,6 +235,27 @@ def test_a_patched_fetcher_class_is_not_passed_by(device, fetches, monkeypatch):
     theirs = cls.fetch
     monkeypatch.setattr(cls, "fetch", lambda self, indices: [-theirs(self, indices)[0]])
     assert not compare(device, TensorDataset(ROWS), fetches, batch_size=2)
+
+
+@pytest.mark.parametrize("name", ["__next__", "_next_data", "instance"])
+def test_a_hook_on_the_iterator_sees_every_batch_as_tensors(device, monkeypatch, name):
+    loader, seen = DataLoader(TensorDataset(ROWS), 2), []
+    iterator = iter(loader)
+    loader._get_iterator = lambda: iterator
+    owner, name = (iterator, "_next_data") if name == "instance" else (type(iterator), name)
+    theirs = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *self: seen.append(theirs(*self)) or seen[-1])
+    assert len(list(Prefetcher(loader, device))) == 3
+    assert_same(seen, [[rows] for rows in ROWS.split(2)])
+
+
+def test_a_table_that_was_given_a_state_has_it_kept_for_each_batch(device):
+    drawn = []
+    sampler = (drawn.append(row) or row for row in range(40))
+    loader = DataLoader(TensorDataset(torch.arange(40)), sampler=sampler)
+    loader.state_dict = lambda: {"rows": len(drawn)}
+    prefetcher = Prefetcher(loader, device, depth=2)
+    assert [prefetcher.state_dict()["rows"] for _ in prefetcher] == list(range(1, 41))
 
 
 class Proxy:

@@ -5,10 +5,9 @@ import sqlite3
 
 import pytest
 import torch
+from support import reading_ahead
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
-
-from mtc_loader import Prefetcher
 
 VARIABLE = contextvars.ContextVar("variable", default="unset")
 
@@ -23,7 +22,7 @@ def product():
 
 
 def read(probe):
-    return list(Prefetcher((probe() for _ in range(2)), "cpu"))
+    return list(reading_ahead((probe() for _ in range(2)), "cpu"))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +66,7 @@ def test_autocast_keeps_no_cast_of_an_outdated_weight():
             weight.data += 1
 
     with torch.autocast("cpu", torch.bfloat16):
-        batches = iter(Prefetcher(encoded(), "cpu"))
+        batches = iter(reading_ahead(encoded(), "cpu"))
     assert list(batches) == [1, 2, 3]
 
 
@@ -77,7 +76,7 @@ def test_batches_arrive_under_a_default_device_and_cuda_autocast():
         yield [product(), torch.ones(3, device="cpu")]
 
     with torch.device("cuda"), torch.autocast("cuda", torch.float16):
-        ((made, moved),) = Prefetcher(encoded(), "cuda")
+        ((made, moved),) = reading_ahead(encoded(), "cuda")
     assert (made.dtype, made.tolist(), moved.is_cuda) == (torch.float16, [[2, 2]] * 2, True)
 
 
@@ -88,12 +87,12 @@ def test_an_error_on_our_thread_mentions_background():
         yield from database.execute("select 1")
 
     with pytest.raises(sqlite3.ProgrammingError) as caught:
-        list(Prefetcher(rows(), "cpu"))
+        list(reading_ahead(rows(), "cpu"))
     assert "background=False" in caught.value.__notes__[0]
-    assert list(Prefetcher(rows(), "cpu", background=False)) == [(1,)]
+    assert list(reading_ahead(rows(), "cpu", background=False)) == [(1,)]
     database.close()
     with pytest.raises(sqlite3.ProgrammingError) as caught:
-        list(Prefetcher(rows(), "cpu", background=False))
+        list(reading_ahead(rows(), "cpu", background=False))
     assert not hasattr(caught.value, "__notes__")
 
 
@@ -102,7 +101,7 @@ def test_an_exit_on_our_thread_arrives_in_its_place():
         yield 1
         raise SystemExit(3)
 
-    batches = iter(Prefetcher(leaving(), "cpu"))
+    batches = iter(reading_ahead(leaving(), "cpu"))
     assert next(batches) == 1
     with pytest.raises(SystemExit):
         next(batches)
@@ -111,20 +110,7 @@ def test_an_exit_on_our_thread_arrives_in_its_place():
 
 def test_a_loop_that_continues_is_read_under_its_own_mode():
     source = (torch.is_grad_enabled() for _ in range(9))
-    prefetcher = Prefetcher(source, "cpu")
+    prefetcher = reading_ahead(source, "cpu")
     assert next(iter(prefetcher))
     with torch.no_grad():
         assert not list(prefetcher)[-1]
-
-
-def test_a_lists_batches_have_the_grad_mode_of_iter():
-    batches = iter(Prefetcher([torch.ones(1, requires_grad=True)], "cpu"))
-    with torch.no_grad():
-        assert next(batches).grad_fn is not None
-
-
-def test_a_list_that_began_without_grad_does_not_follow_into_inference_mode():
-    with torch.no_grad():
-        batches = iter(Prefetcher([torch.ones(1)], "cpu"))
-    with torch.inference_mode():
-        assert not next(batches).is_inference()

@@ -77,6 +77,13 @@ def test_a_loader_that_splits_batches_does_not_split_what_it_returns(device):
     assert [(y.tolist(), z.item()) for _, y, z in prefetcher] == [([0, 1] * 2, 1), ([2, 3] * 2, 5)]
 
 
+def test_around_a_loader_that_looks_ahead_it_runs_as_its_batch_is_delivered(device):
+    loader = library("accelerate.data_loader").DataLoaderShard(torch.arange(3), batch_size=1)
+    calls = []
+    prefetcher = Prefetcher(loader, device, transform=lambda x: calls.append(x.item()))
+    assert [len(calls) for _ in prefetcher] == [1, 2, 3]
+
+
 def test_around_a_wrapping_loader_it_survives_pickling(device):
     loader = library("accelerate.data_loader").DataLoaderShard(torch.arange(3), batch_size=1)
     prefetcher = pickle.loads(pickle.dumps(Prefetcher(loader, device, transform=torch.neg)))
@@ -94,21 +101,14 @@ def test_it_must_be_callable_and_hides_no_attribute_of_the_source():
 
 
 @pytest.mark.gpu
-def test_it_overlaps_the_step_before():
-    done = []
-
-    def transform(batch):
-        batch = batch + 1
-        done.append(torch.cuda.current_stream().record_event())
-        return batch
-
-    batches = iter(Prefetcher(numbered(3), "cuda", transform=transform))
-    next(batches).item()
-    stalled = stall()
-    second = next(batches)
-    done[1].synchronize()
-    assert not stalled.query()
-    assert second.item() == 2
+def test_it_follows_what_the_step_wrote_and_may_reuse_a_buffer():
+    weight, buffer, seen = torch.zeros(1, device="cuda"), torch.zeros(1, device="cuda"), []
+    (weight + buffer.add(1).clone()).item()  # A kernel's first launch can wait for the whole GPU.
+    for batch in Prefetcher(numbered(4), "cuda", transform=lambda x: buffer.copy_(x + weight)):
+        stall(milliseconds=30)
+        seen.append(batch.clone())
+        weight.add_(10)
+    assert numbers(seen) == [0, 11, 22, 33]
 
 
 @pytest.mark.gpu

@@ -180,28 +180,6 @@ def test_a_generator_behind_a_wrapping_loader_shuffles_as_it_does_alone(kind):
     assert_same(ours, epochs(lambda loader: loader, 0))
 
 
-class Endless(DataLoader):
-    """One iterator serves all epochs, as in timm and Ultralytics."""
-
-    batches = None
-
-    def __iter__(self):
-        if self.batches is None:
-            self.batches = itertools.chain.from_iterable(iter(super().__iter__, None))
-        return (next(self.batches) for _ in range(len(self)))
-
-
-def test_a_draw_that_a_loaders_kept_iterator_still_uses_is_not_taken_back():
-    generator = torch.Generator()
-    loader = Endless(ROWS, 4, shuffle=True, generator=generator)
-    next(iter(loader))
-    batches = iter(Prefetcher(loader, "cpu", depth=4))
-    next(batches)  # This reads ahead into the next order.
-    drawn = generator.get_state()
-    del batches
-    assert torch.equal(generator.get_state(), drawn)
-
-
 def test_the_default_device_is_the_one_that_a_framework_chose():
     prepare = library("accelerate.data_loader").prepare_data_loader
     loader = prepare(DataLoader(ROWS, 2), torch.device("meta"), put_on_device=True)

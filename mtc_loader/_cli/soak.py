@@ -95,6 +95,7 @@ def soak(batches: int, device: torch.device, workers: int, seed: int) -> bool:
         Prefetcher(loader(num_workers=workers, persistent_workers=True), device, depth=1),
         Prefetcher(loader(num_workers=workers), device, independent_outputs=True),
         Prefetcher(loader(), device, background=True),
+        Prefetcher(loader(), device),
     ]
     done = mismatches = reports = 0
     with tqdm(total=batches, unit="batch", disable=None) as progress:

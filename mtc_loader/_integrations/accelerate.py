@@ -9,7 +9,8 @@ from typing import Any
 
 from .._compat import loaded
 from .._containers import Movement
-from .._prefetch import Adapter, Wrapping, rebuilt, starts_afresh
+from .._prefetch import Adapter, Wrapping, rebuilt
+from .patches import Patch, Undo
 from .sharding import lacks_sharding
 
 MOVEMENT = Movement(opens_sequences=False)
@@ -18,7 +19,7 @@ _LOADERS = "accelerate.data_loader"
 
 class AccelerateAdapter(Adapter):
     def __init__(self) -> None:
-        self._has_guarded = False
+        self._patch = Patch()
 
     def wrapping_of(self, source: Any) -> Wrapping | None:
         cls = loaded(_LOADERS, "DataLoaderAdapter")
@@ -32,26 +33,13 @@ class AccelerateAdapter(Adapter):
             target = state.device
         return Wrapping("base_dataloader", "device", target, MOVEMENT, regroups)
 
-    def starts_afresh(self, source: object) -> bool:
-        inner = self.sampler_inside(source)
-        return self.draws_at_its_start(source) if inner is None else starts_afresh(inner)
+    def get_ready(self, holder: object, movement: Movement | None) -> None:
+        if movement in (None, MOVEMENT) and (skip := loaded(_LOADERS, "skip_first_batches")):
+            self._patch.hold(holder, lambda: _wrap_in_place(inspect.unwrap(skip), _skipping_inside))
 
-    def sampler_inside(self, sampler: Any) -> Any:
-        wrappers = (loaded(_LOADERS, name) for name in ("BatchSamplerShard", "SkipBatchSampler"))
-        return sampler.batch_sampler if type(sampler) in wrappers else None
-
-    def draws_at_its_start(self, sampler: object) -> bool:
-        by_length = loaded("transformers.trainer_pt_utils", "LengthGroupedSampler")
-        return type(sampler) in (loaded(_LOADERS, "SeedableRandomSampler"), by_length)
-
-    def get_ready(self) -> None:
-        if not self._has_guarded and (skip := loaded(_LOADERS, "skip_first_batches")):
-            self._has_guarded = True
-            _wrap_in_place(inspect.unwrap(skip), _skipping_inside)
-
-    def before_iter(self, source: object) -> bool:
-        self.get_ready()
-        if (state := _state()) is not None and state.num_processes > 1 and lacks_sharding(source):
+    def before_iter(self, holder: object, loader: object) -> bool:
+        self.get_ready(holder, None)
+        if (state := _state()) is not None and state.num_processes > 1 and lacks_sharding(loader):
             warnings.warn(
                 "This Prefetcher's DataLoader is not sharded, and accelerator.prepare() cannot see "
                 "into a Prefetcher. Use Prefetcher(accelerator.prepare(loader)).",
@@ -79,16 +67,23 @@ def _relay(*args: Any, _wrapper: Any, **kwargs: Any) -> Any:
     return _wrapper(*args, **kwargs)
 
 
-def _wrap_in_place(function: Any, wrapper: Callable[..., Any]) -> None:
+def _wrap_in_place(function: Any, wrapper: Callable[..., Any]) -> Undo:
     """Makes the function call `wrapper(its old self, ...)`.
 
     Programs import it by name before they make a prefetcher, so a new attribute would miss them.
     """
     if type(function) is not FunctionType or function.__closure__:
         warnings.warn("Call this Accelerate's skip_first_batches() before you wrap.", stacklevel=2)
-        return
+        return lambda: None
     original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
     function.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
     function.__kwdefaults__ = {"_wrapper": functools.partial(wrapper, original)}
     function.__code__, function.__defaults__ = _relay.__code__, None
+
+    def undo() -> None:
+        function.__code__, function.__defaults__ = original.__code__, original.__defaults__
+        function.__kwdefaults__ = original.__kwdefaults__
+        del function.__signature__  # type: ignore[attr-defined]
+
+    return undo

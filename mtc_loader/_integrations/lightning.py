@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from .. import _compat
 from .._containers import Movement
 from .._prefetch import Adapter, Prefetcher, Wrapping, pipeline_of, rebuilt
+from .patches import Patch, Undo
 from .sharding import lacks_sharding
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -24,6 +26,13 @@ _UNSHARDED = (
 )
 
 
+def _inside(loader: object) -> object:
+    """What the user's own prefetchers have been put around."""
+    while isinstance(loader, Prefetcher) and not pipeline_of(loader).is_inner:
+        loader = pipeline_of(loader).source.iterable
+    return loader
+
+
 def _sparing_prefetchers(trial: Callable[..., Any]) -> Callable[..., Any]:
     """Lightning calls iter() on what is not a DataLoader, only to see that it can.
 
@@ -32,7 +41,7 @@ def _sparing_prefetchers(trial: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(trial)
     def guarded(loader: object, *args: Any, **kwargs: Any) -> Any:
-        return None if isinstance(loader, Prefetcher) else trial(loader, *args, **kwargs)
+        return None if isinstance(_inside(loader), DataLoader) else trial(loader, *args, **kwargs)
 
     return guarded
 
@@ -42,9 +51,7 @@ def _preparing_inside(prepare: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(prepare)
     def guarded(connector: object, dataloader: object, *args: Any, **kwargs: Any) -> Any:
-        source = dataloader
-        while isinstance(source, Prefetcher) and not pipeline_of(source).is_inner:
-            source = pipeline_of(source).source.iterable
+        source = _inside(dataloader)
         hidden = source is not dataloader and lacks_sharding(source)
         if hidden and _compat.would_add_sampler(connector, source):
             raise RuntimeError(_UNSHARDED)
@@ -61,8 +68,23 @@ def _rebuilding_inside(update: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
+def _guard(steps: _compat.SetUpSteps) -> Undo:
+    guards: list[Any] = [(place, _sparing_prefetchers) for place in steps.trials]
+    guards += [(steps.preparing, _preparing_inside), (steps.rebuilding, _rebuilding_inside)]
+    made = [(owner, name, guard(getattr(owner, name))) for (owner, name), guard in guards]
+    for owner, name, guarded in made:
+        setattr(owner, name, guarded)
+
+    def undo() -> None:
+        for owner, name, guarded in made:
+            if getattr(owner, name) is guarded:  # Else another library's patch calls ours.
+                setattr(owner, name, guarded.__wrapped__)
+
+    return undo
+
+
 def _may_have_a_trainer() -> bool:
-    """It searches the heap, once in a process that imports Lightning after its last Prefetcher."""
+    """It searches the heap, once for a Prefetcher that is older than the import of Lightning."""
     trainers = tuple(filter(None, (_compat.loaded(package, "Trainer") for package in PACKAGES)))
     return gc.get_freeze_count() > 0 or any(issubclass(type(x), trainers) for x in gc.get_objects())
 
@@ -70,11 +92,12 @@ def _may_have_a_trainer() -> bool:
 class LightningAdapter(Adapter):
     """A Trainer has no hook that sees a loader first, so three of its steps are wrapped.
 
-    For anything but a Prefetcher, the wrappers only call what they wrap.
+    That lasts while the user has a Prefetcher around a DataLoader. For anything else, the wrappers
+    only call what they wrap.
     """
 
     def __init__(self) -> None:
-        self._guarded: set[str] = set()
+        self._patches = {package: Patch() for package in PACKAGES}
 
     def wrapping_of(self, source: object) -> Wrapping | None:
         attributes = _compat.fabric_attributes(source)
@@ -82,31 +105,22 @@ class LightningAdapter(Adapter):
             return None
         return Wrapping(*attributes, getattr(source, attributes[1]), MOVEMENT)
 
-    def sampler_inside(self, sampler: object) -> Any:
-        return _compat.sampler_inside(sampler)
+    def get_ready(self, holder: object, movement: Movement | None) -> None:
+        for package, patch in self._patches.items() if movement is None else ():
+            if package in sys.modules and (steps := _compat.loader_set_up_steps(package)):
+                patch.hold(holder, functools.partial(_guard, steps))
 
-    def get_ready(self) -> None:
-        for package in self._unguarded():
-            if steps := _compat.loader_set_up_steps(package):
-                guards: list[Any] = [(place, _sparing_prefetchers) for place in steps.trials]
-                guards += [
-                    (steps.preparing, _preparing_inside),
-                    (steps.rebuilding, _rebuilding_inside),
-                ]
-                for (owner, name), guard in guards:
-                    setattr(owner, name, guard(getattr(owner, name)))
-                self._guarded.add(package)
-
-    def before_iter(self, source: object) -> bool:
-        if not self._unguarded():
+    def before_iter(self, holder: object, loader: object) -> bool:
+        was_guarded = self._is_guarded()
+        self.get_ready(holder, None)
+        if was_guarded:
             return False
-        self.get_ready()
-        if not self._unguarded():
+        if self._is_guarded():
             return _may_have_a_trainer()  # If so, its trial has begun without the guard.
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if distributed and lacks_sharding(source):
+        if distributed and lacks_sharding(loader):
             warnings.warn(f"If this Prefetcher feeds a Trainer: {_UNSHARDED}", stacklevel=3)
         return True
 
-    def _unguarded(self) -> list[str]:
-        return [name for name in PACKAGES if name in sys.modules and name not in self._guarded]
+    def _is_guarded(self) -> bool:
+        return all(x.is_applied for package, x in self._patches.items() if package in sys.modules)

@@ -1,7 +1,6 @@
 """The patches that put prefetchers into one run of a Lightning Trainer."""
 
 import inspect
-import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -9,15 +8,14 @@ from functools import partial
 from typing import Any
 
 from .. import _compat
-from .._copy import write_out
+from .._copy import last_steps
 from .._devices import CPU, cuda_is_usable, resolve_device
 from .._extension import _C
 from .._options import SHAPING, Settings, changes_batches
-from .._prefetch import Host, Prefetcher, inner_prefetcher, pipeline_of
+from .._prefetch import Prefetcher, inner_prefetcher, pipeline_of
 from .lightning import MOVEMENT, PACKAGES
 
 _ABSENT = object()
-_UNCOUNTED = "The loader is read on demand: Lightning does not say how many batches it will take."
 _REGROUPED = (
     "PrefetchCallback applies dtype and transform to the batch of each loader, so "
     "on_before_batch_transfer must keep the structure in which the loaders are combined."
@@ -97,6 +95,8 @@ class Run:
         # Lightning's fetcher may take a batch while the step still has the last, so `out` waits.
         self._settings = settings | ({"out": None} if early else unchanged)
         self._all_settings = settings
+        self._transform = last_steps(self._device, settings | {"out": None})
+        self._write_out = last_steps(self._device, settings | {"transform": None})
         self._late_spec = _C.Spec(self._device, False, settings, classify=MOVEMENT.classify)
         self._moving_spec = _C.Spec(
             self._device, False, settings | {"dtype": None}, classify=MOVEMENT.classify
@@ -110,7 +110,6 @@ class Run:
         self._delivered: dict[int, deque[Any]] = {}
         # Each CombinedLoader that is in use, with what its list holds while we are in it.
         self._holders: list[tuple[Any, list[Any]]] = []
-        self._is_reloading = False
         self._logged_for: object = None
         self._logged = (0, 0.0)
         self._undo: list[tuple[object, str, object]] = []
@@ -183,11 +182,7 @@ class Run:
     def _set_up_data(self, loop: Any, original: Callable[[], None]) -> None:
         for combined, _ in self._holders:  # The user may give two loops the same one.
             self._leave(combined)
-        self._is_reloading = _compat.combined_loader(loop) is not None
-        try:
-            original()
-        finally:
-            self._is_reloading = False
+        original()
         for combined in self._combined_loaders():
             is_held = any(combined is held for held, _ in self._holders)
             if combined is not None and (is_held or combined is _compat.combined_loader(loop)):
@@ -236,40 +231,9 @@ class Run:
             return loader  # Its batches are never claimed, so Lightning moves them.
         prefetcher = inner_prefetcher(loader, self._prefetch_to, self._settings, MOVEMENT)
         delivered = self._delivered[id(prefetcher)] = deque(maxlen=2)
-        limit = partial(self._limit, id(prefetcher), pipeline_of(prefetcher).source.unseen_length)
-        pipeline_of(prefetcher).host = Host(limit, delivered.append)
+        pipeline_of(prefetcher).on_delivery = delivered.append
         self._prefetchers.append(prefetcher)
         return prefetcher
-
-    def _limit(self, prefetcher: int, unseen_length: Callable[[], float]) -> float:
-        # After a reload, Lightning takes one batch and then begins the epoch again.
-        return 0 if self._is_reloading else min(self._batches_left(prefetcher), unseen_length())
-
-    def _batches_left(self, prefetcher: int) -> float:
-        """How many more batches this epoch takes. To read more would lose a stream's items."""
-        trainer = self._trainer
-        for loop in _compat.loops_of(trainer):
-            combined = _compat.combined_loader(loop)
-            loaders = [] if combined is None else list(map(id, combined.flattened))
-            if prefetcher in loaders:
-                break
-        else:
-            return 0
-        limits = combined.limits or [math.inf] * len(loaders)
-        mode = _compat.combining_mode(combined)
-        if mode == "sequential":
-            return float(limits[loaders.index(prefetcher)])
-        training = loop is trainer.fit_loop
-        fetched = _compat.fetched_in_epoch(loop, training)
-        if mode is None or fetched is None:
-            pipeline = pipeline_of(combined.flattened[loaders.index(prefetcher)])
-            pipeline.source.plain_routes[_UNCOUNTED] = None
-            return 0
-        left = (min(limits) if mode == "min_size" else max(limits)) - fetched
-        if training and trainer.max_steps >= 0:
-            steps = trainer.max_steps - trainer.global_step
-            left = min(left, steps * trainer.accumulate_grad_batches)
-        return float(left)
 
     def _note_arrival(self, original: Callable[[Any], Any], batch: Any) -> Any:
         """Every loop calls this on a batch that it has fetched, just before batch_to_device."""
@@ -302,7 +266,8 @@ class Run:
             batch = self._shape_each(batch)
         elif batch is not arrived:
             batch = self._move(batch, self._moving_spec)
-        batch = write_out(batch, self._device, self._all_settings)
+        if self._write_out is not None:
+            batch = self._write_out(batch)
         return _compat.after_transfer(self._trainer.lightning_module, batch, dataloader_idx)
 
     def _shape_each(self, batch: Any) -> Any:
@@ -320,8 +285,8 @@ class Run:
         return pytree.tree_map(lambda _, x: x if x is None else self._shape(x), loaders, batch)
 
     def _shape(self, batch: Any) -> Any:
-        batch, transform = self._move(batch, self._late_spec), self._all_settings["transform"]
-        return batch if transform is None else transform(batch)
+        batch = self._move(batch, self._late_spec)
+        return batch if self._transform is None else self._transform(batch)
 
     def _move(self, batch: Any, spec: _C.Spec) -> Any:
         return _C.copy_batch(batch, spec, True, False, cuda_is_usable(self._device)).take()

@@ -25,9 +25,9 @@ class TimmAdapter(Adapter):
     def loader_behind(self, source: object) -> Any:
         return source if self.keeper_of(source) else None
 
-    def keeper_of(self, source: object) -> str | None:
+    def keeper_of(self, source: object) -> tuple[object, str] | None:
         is_timms = type(source) is loaded("timm.data.loader", "MultiEpochsDataLoader")
-        return "iterator" if is_timms and hasattr(source, "iterator") else None
+        return (source, "iterator") if is_timms and hasattr(source, "iterator") else None
 
 
 class LitdataAdapter(Adapter):

@@ -4,16 +4,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from .._compat import loaded, process_mapper
-from .._prefetch import Adapter, starts_afresh
+from .._compat import iterator_attribute, loaded, process_mapper
+from .._prefetch import Adapter
 
 _PACKAGE = "torchdata.stateful_dataloader"
 _NODES = "torchdata.nodes"
-
-
-def _iterates_as(source: object, module: str, name: str) -> bool:
-    method = loaded(module, f"{name}.__iter__")
-    return method is not None and getattr(type(source), "__iter__", None) is method
 
 
 class TorchdataAdapter(Adapter):
@@ -22,7 +17,12 @@ class TorchdataAdapter(Adapter):
             return None
         is_wrapper = type(source.root) is loaded(_NODES, "IterableWrapper")
         stock = (DataLoader, loaded(_PACKAGE, "StatefulDataLoader"))
-        return source.root.iterable if is_wrapper and type(source.root.iterable) in stock else None
+        is_known = is_wrapper and iterator_attribute(source.root) is not None
+        return source.root.iterable if is_known and type(source.root.iterable) in stock else None
+
+    def keeper_of(self, source: Any) -> tuple[object, str] | None:
+        name = None if self.loader_behind(source) is None else iterator_attribute(source.root)
+        return None if name is None else (source.root, name)
 
     def loaders_inside(self, source: Any) -> list[Any]:
         base, loader = loaded(_NODES, "BaseNode"), loaded(_NODES, "Loader")
@@ -39,22 +39,3 @@ class TorchdataAdapter(Adapter):
                 is_loader = isinstance(parts.get("iterable"), DataLoader)
                 found.append(parts["iterable"] if is_loader else process_mapper(node))
         return [each for each in found if each is not None]
-
-    def starts_afresh(self, source: object) -> bool:
-        inner = self.sampler_inside(source)
-        return self.draws_at_its_start(source) if inner is None else starts_afresh(inner)
-
-    def sampler_inside(self, sampler: Any) -> Any:
-        is_batcher = _iterates_as(sampler, f"{_PACKAGE}.sampler", "BatchSampler")
-        return sampler.sampler if is_batcher else None
-
-    def draws_at_its_start(self, sampler: object) -> bool:
-        names = ("RandomSampler", "StatefulDistributedSampler")
-        return any(_iterates_as(sampler, f"{_PACKAGE}.sampler", name) for name in names)
-
-    def is_like_torchs(self, source: object) -> bool:
-        return _iterates_as(source, _PACKAGE, "StatefulDataLoader")
-
-    def moves_only_next_pass(self, source: object, method: str) -> bool:
-        loaders = (loaded(_PACKAGE, "StatefulDataLoader"), loaded(_NODES, "Loader"))
-        return method == "load_state_dict" and isinstance(source, tuple(filter(None, loaders)))

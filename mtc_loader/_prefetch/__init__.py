@@ -1,14 +1,11 @@
-"""Reads a source ahead of its consumer, and copies its batches on the way."""
+"""Reads a source's batches, and copies them to the device on their way to the consumer."""
 
 from .adapters import Adapter, Wrapping, register, wrapping_of
-from .pipeline import Host
 from .prefetcher import Prefetcher, inner_prefetcher, pipeline_of, rebuilt
-from .restarts import starts_afresh
 from .stats import PrefetchStats
 
 __all__ = [
     "Adapter",
-    "Host",
     "PrefetchStats",
     "Prefetcher",
     "Wrapping",
@@ -16,6 +13,5 @@ __all__ = [
     "pipeline_of",
     "rebuilt",
     "register",
-    "starts_afresh",
     "wrapping_of",
 ]

@@ -23,50 +23,33 @@ class Adapter:
     """Each method has the answer of a library that does not care."""
 
     def wrapping_of(self, source: object) -> Wrapping | None:
-        """For a loader that tells the training loop where it is, and so cannot be read ahead."""
+        """For a loader that moves its batches itself, so that we must stand inside it."""
         return None
 
     def loader_behind(self, source: object) -> Any:
         """The DataLoader whose batches this source is known to pass on unread, or None."""
         return None
 
-    def keeper_of(self, source: object) -> str | None:
-        """For such a source: the attribute in which it keeps the loader's iterator for ever."""
+    def keeper_of(self, source: object) -> tuple[object, str] | None:
+        """For such a source: the object and the attribute that keep the loader's iterator."""
         return None
 
     def loaders_inside(self, source: object) -> list[Any]:
         """DataLoaders, and nodes with workers, whose batches this source may look at."""
         return []
 
-    def starts_afresh(self, source: object) -> bool:
-        """Whether `iter(source)` is known to begin at the beginning, whatever was read before."""
-        return False
-
-    def is_like_torchs(self, source: object) -> bool:
-        """For a subclass of DataLoader: whether it iterates its sampler as DataLoader does."""
-        return False
-
-    def sampler_inside(self, sampler: object) -> Any:
-        """For a sampler that only passes on, groups or skips the indices of another: that one."""
-        return None
-
-    def draws_at_its_start(self, sampler: object) -> bool:
-        """Whether the sampler is known to use nothing of others after its first index."""
-        return False
-
-    def moves_only_next_pass(self, source: object, method: str) -> bool:
-        """Whether this method of the source leaves the iterators that exist where they are."""
-        return False
-
     def forbids_asking_yet(self, source: object) -> bool:
         """Whether `state_dict()` before the next batch would change the batches that follow."""
         return False
 
-    def get_ready(self) -> None:
-        """A prefetcher is being made."""
+    def get_ready(self, holder: object, movement: Movement | None) -> None:
+        """A prefetcher around a DataLoader is being made. It lives for as long as `holder`."""
 
-    def before_iter(self, source: object) -> bool:
-        """May warn or raise. Returns whether this `iter()` might be a trial that is never read."""
+    def before_iter(self, holder: object, loader: object) -> bool:
+        """The user's own such prefetcher is being iterated. This may warn or raise.
+
+        Returns whether this `iter()` might be a trial that is never read.
+        """
         return False
 
 

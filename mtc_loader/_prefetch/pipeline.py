@@ -1,12 +1,10 @@
 """A prefetcher's passes over its source, one after another."""
 
-import contextlib
 import dataclasses
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import GeneratorType
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -14,69 +12,31 @@ import torch
 from .._containers import Movement
 from .._extension import _C
 from .._options import Settings
-from . import forks, restarts
-from .feed import Feed
-from .history import Snapshot
-from .read_ahead import ReadAhead, passes_over
+from .ahead import Losses, ReadAhead, Snapshot, join_readers_of, passes_over
+from .feed import attach, new_queue
+from .passes import Hold, PassIterator
+from .read_plan import ReadPlan, plan_for
 from .source import Source
 from .stats import PrefetchStats
-from .thread_state import ThreadState
 
-# With a batch to spare, a reader lets this share of the last step pass before it takes the GIL, and
-# at most so many seconds. The GPU may be idle until the step's first launch.
-HEAD_START = (1 / 8, 0.002)
-
-# By id, the sources that some prefetcher has taken batches from and has not delivered them.
-_SHORTCHANGED: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _OWN_TO = (
     "Leaves of type {} took their own .to(), one by one. Describe a class with "
     "register_container(). A Tensor must be dense, on the CPU and without a gradient to be packed."
 )
-_DROPPED = (
-    "A Prefetcher had read ahead of a loop that ended early, and those batches were dropped. If "
-    "this source goes on where it stopped, they are lost: keep one Prefetcher open and pass "
-    "continues=True. If it starts again from the beginning, pass continues=False."
+_UNPACKED = (
+    "{}: Most batches were not uploaded from the workers' memory. The loader's iterator is not "
+    "PyTorch's own, its workers are threads or started earlier, or a batch had nothing to pack. "
+    "For workers that start earlier, make the loader with collate_fn=packed_collate(...) and "
+    "pin_memory=False. For tensors inside a class of yours, call register_container() on import."
 )
 
 
-class Batches(_C.Outlet):
-    """The consumer's hold on a pass. The reader has none, so a `break` ends the reading."""
-
-    def __init__(self, read_ahead: ReadAhead, pipeline: "Pipeline") -> None:
-        self.read_ahead = read_ahead
-        self.pipeline = pipeline
-        super().__init__(read_ahead.feed.mailbox)
-
-    def __iter__(self) -> "Batches":
-        return self
-
-    def __len__(self) -> int:
-        return len(self.pipeline.source.iterable)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __del__(self) -> None:
-        # The garbage collector may come to this after the pass has been given a new iterator.
-        if self.read_ahead.outlet() in (None, self):
-            self.pipeline.release(self.read_ahead)
-
-
-class _WatchedBatches(Batches):
+class _WatchedIterator(PassIterator):
     def __next__(self) -> Any:
         batch = super().__next__()
-        if self.pipeline.host is not None:
-            self.pipeline.host.on_delivery(batch)
+        if self.pipeline.on_delivery is not None:
+            self.pipeline.on_delivery(batch)
         return batch
-
-
-@dataclasses.dataclass
-class Host:
-    """What a trainer that has made the prefetcher itself adds to it."""
-
-    #: How many batches the loop that is beginning will take.
-    count_limit: Callable[[], float]
-    on_delivery: Callable[[Any], None]
 
 
 class Pipeline:
@@ -89,56 +49,36 @@ class Pipeline:
     ) -> None:
         self.device = device
         self.settings = settings
-        self.source = Source(iterable, settings, movement)
+        self.source = Source(iterable, device, settings, movement)
         self.totals = _C.Totals()
-        self.host: Host | None = None
+        #: A trainer that has made the prefetcher itself is shown each batch through this.
+        self.on_delivery: Callable[[Any], None] | None = None
         #: It stands inside a framework, which has seen to the sharding.
         self.is_inner = movement is not None
-        # The latest pass, and the earlier ones that somebody still holds.
-        self._passes: list[ReadAhead] = []
-        self._has_dropped = False
-        self._has_warned = False
+        self._losses = Losses(self.source)
+        # The queues of the passes that are read on demand. Only their iterators keep them alive.
+        self._queues: set[weakref.ref[_C.BatchQueue]] = set()
+        # The other passes that are open.
+        self._ahead: list[ReadAhead] = []
+        # The latest pass, if it is one of those, and else its plan.
+        self._latest: ReadAhead | ReadPlan | None = None
 
     def __del__(self) -> None:
-        for read_ahead in [] if sys.is_finalizing() else vars(self).get("_passes", []):
+        for read_ahead in [] if sys.is_finalizing() else vars(self).get("_ahead", []):
             read_ahead.close()
 
     def begin(self) -> Iterator[Any]:
-        source = self.source
-        # An old iterator that died in here would close a pass that is about to serve again.
-        _held = [each.outlet() for each in self._passes]
-        self._pause_all()
-        self._passes = [each for each in self._passes if not each.feed.mailbox.inherited]
-        latest = self._passes[-1] if self._passes and not self._passes[-1].is_over else None
-        continued = latest if latest is not None and latest.can_go_on else None
-        self._warn_of_a_loss(continued)
-        state = ThreadState(self.device) if source.is_read_in_background else None
-        if continued is not None:
-            continued.go_on(state)
-            return self._outlet_of(continued)
-        if source.shares_iterator:
-            forks.join_readers_of(source.iterable)
-        iterator = source.start()
-        # An iterator that is handed out twice has one position, so it gets one pass.
-        if latest is not None and latest.feed.iterator is iterator:
-            latest.begin_again(state)
-            return self._outlet_of(latest)
-        return self._outlet_of(self._new_pass(iterator, state))
-
-    def release(self, read_ahead: ReadAhead) -> None:
-        """The consumer has let go of the pass's iterator."""
-        if self.source.continues:
-            read_ahead.pause()
-            undelivered = read_ahead.holds_batches  # The next loop may be another prefetcher's.
-        else:
-            undelivered = read_ahead.close()
-        if undelivered:
-            self._note_loss()
+        began = perf_counter()
+        try:
+            return self._begin()
+        finally:
+            self.totals.add_wait(perf_counter() - began, True)
 
     def close(self) -> None:
-        for read_ahead in self._passes:
-            if read_ahead.close():
-                self._note_loss()
+        for read_ahead in self._ahead:
+            read_ahead.close()
+        for queue in self._open_queues():
+            queue.close()
         if (channel := self.source.channel) is not None:
             channel.file.trim()  # Persistent workers keep the channel.
         self.source.channel = None
@@ -147,8 +87,14 @@ class Pipeline:
         names = [field.name for field in dataclasses.fields(PrefetchStats)]
         totals = {name: getattr(self.totals, name) for name in names if hasattr(self.totals, name)}
         stats = PrefetchStats(**totals, staging_bytes=_C.staging_bytes())
-        own_to = map(_OWN_TO.format, sorted(self.totals.own_to_types))
-        stats.plain_routes = (*self.source.named_routes(stats.worker_batches), *own_to)
+        stats.plain_routes = tuple(map(_OWN_TO.format, sorted(self.totals.own_to_types)))
+        # A few unpacked batches are normal, because the loader may have received them before it was
+        # wrapped. Only a majority is reported.
+        if self.source.expects_packets and stats.batches > 2 * stats.worker_batches:
+            name = type(self.source.iterable).__name__
+            stats.plain_routes = (_UNPACKED.format(name), *stats.plain_routes)
+        if plan := self._latest.plan if isinstance(self._latest, ReadAhead) else self._latest:
+            stats.read_plan, stats.untried_options = plan.reason, plan.untried_options
         if channel := self.source.channel:
             stats.slot_bytes = channel.file.slot_bytes()
             stats.pinned_slot_bytes = channel.file.pinned_bytes()
@@ -156,7 +102,8 @@ class Pipeline:
 
     @property
     def snapshot(self) -> Snapshot | None:
-        return self._passes[-1].snapshot if self._passes else None
+        """None while the source's own state is that of the last batch which was delivered."""
+        return self._latest.snapshot if isinstance(self._latest, ReadAhead) else None
 
     def source_state(self, *args: Any, **kwargs: Any) -> Any:
         """The source's `state_dict()`, as of the last batch that was delivered."""
@@ -172,61 +119,64 @@ class Pipeline:
 
     def reposition(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Calls a method that moves the source. If that fails, only a kept generator is lost."""
-        self._pause_all()
-        forks.join_readers_of(self.source.iterable)
-        self._close_kept_generators()
-        result = getattr(self.source.iterable, method)(*args, **kwargs)
-        for read_ahead in passes_over(self.source.iterable):
-            read_ahead.follow_move(method)
-        self._forget_losses()
+        iterable = self.source.iterable
+        for read_ahead in passes_over(iterable):
+            read_ahead.pause()
+        join_readers_of(iterable)
+        for read_ahead in self._ahead:
+            read_ahead.close_kept_generator()
+        result = getattr(iterable, method)(*args, **kwargs)
+        for read_ahead in passes_over(iterable):
+            read_ahead.follow_move()
+        self._losses.forget()
         return result
 
-    def _outlet_of(self, read_ahead: ReadAhead) -> Iterator[Any]:
-        outlet = read_ahead.outlet()
-        if outlet is None:
-            outlet = (Batches if self.host is None else _WatchedBatches)(read_ahead, self)
-            read_ahead.outlet = weakref.ref(outlet)
-        return outlet
-
-    def _new_pass(self, iterator: Iterator[Any], state: ThreadState | None) -> ReadAhead:
-        mailbox = _C.Mailbox(self.totals, self.settings["depth"], *HEAD_START)
-        feed = Feed(self.source, self.device, mailbox)
-        feed.attach(iterator)
-        limit = self.source.length if self.host is None else self.host.count_limit
-        for earlier in self._passes:
-            earlier.retire()
-            if earlier.outlet() is None:
-                earlier.close()
-        read_ahead = ReadAhead(feed, state, limit)
-        self._passes = [*(each for each in self._passes if not each.is_over), read_ahead]
-        return read_ahead
-
-    def _pause_all(self) -> None:
-        for read_ahead in passes_over(self.source.iterable):
+    def _begin(self) -> Iterator[Any]:
+        source = self.source
+        for queue in self._open_queues():
+            queue.stop_uploads()  # Persistent workers are about to serve the new pass.
+        others = passes_over(source.iterable)
+        for read_ahead in others:
             read_ahead.pause()
+        latest = self._latest if isinstance(self._latest, ReadAhead) else None
+        # The hold keeps an old iterator that dies meanwhile from closing the pass.
+        hold = None if latest is None else Hold(latest)
+        if latest is not None and latest.can_go_on:
+            self._losses.forget()
+            latest.go_on()
+            return self._iterator_of(latest.queue, hold)
+        self._losses.warn(any(each.holds_batches for each in others))
+        has_position = source.is_stateful or isinstance(source.iterable, Iterator)
+        if others and (source.has_workers or (has_position and not source.is_plain_iterator)):
+            join_readers_of(source.iterable)
+        iterator = source.start()
+        # An iterator that is handed out twice has one position, so it gets one pass.
+        if latest is not None and latest.is_open and latest.iterator is iterator:
+            latest.begin_again()
+            return self._iterator_of(latest.queue, hold)
+        del hold
+        return self._new_pass(iterator)
 
-    def _close_kept_generators(self) -> None:
-        """A plain loop ends its generator at the `break`. Later, a `finally` could undo a move."""
-        for read_ahead in self._passes:
-            is_generator = isinstance(read_ahead.feed.iterator, GeneratorType)
-            if is_generator and read_ahead.outlet() is None and read_ahead.close():
-                self._note_loss()
+    def _new_pass(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        for earlier in self._ahead:
+            earlier.retire()
+        self._ahead = [each for each in self._ahead if each.is_open]
+        plan = plan_for(self.source, iterator)
+        if plan.lead > 0 or self.settings["continues"]:
+            self._latest = ReadAhead(self.source, self.totals, self._losses, iterator, plan)
+            self._ahead.append(self._latest)
+            return self._iterator_of(self._latest.queue, Hold(self._latest))
+        self._latest, queue = plan, new_queue(self.source, self.totals)
+        attach(queue, self.source, iterator, plan)
+        self._queues.add(weakref.ref(queue, self._queues.discard))
+        return self._iterator_of(queue, None)
 
-    def _note_loss(self) -> None:
-        self._has_dropped = True
-        with contextlib.suppress(TypeError):  # Not every source takes a weak reference.
-            _SHORTCHANGED[id(self.source.iterable)] = self.source.iterable
+    def _iterator_of(self, queue: _C.BatchQueue, hold: Hold | None) -> Iterator[Any]:
+        iterator = (PassIterator if self.on_delivery is None else _WatchedIterator)(queue, self)
+        iterator.hold = hold
+        return iterator
 
-    def _forget_losses(self) -> bool:
-        """Returns whether there were any."""
-        had_dropped, self._has_dropped = self._has_dropped, False
-        return _SHORTCHANGED.pop(id(self.source.iterable), None) is not None or had_dropped
-
-    def _warn_of_a_loss(self, continued: ReadAhead | None) -> None:
-        iterable = self.source.iterable
-        held = any(each.holds_batches for each in passes_over(iterable) if each is not continued)
-        lost = (self._forget_losses() and continued is None) or held
-        told = self._has_warned or self.settings["continues"] is False
-        if lost and not told and not restarts.starts_afresh(iterable):
-            self._has_warned = True
-            warnings.warn(_DROPPED, stacklevel=4)
+    def _open_queues(self) -> list[_C.BatchQueue]:
+        """In a forked child, the parent's are left alone."""
+        queues = (reference() for reference in self._queues.copy())
+        return [queue for queue in queues if queue is not None and not queue.inherited]

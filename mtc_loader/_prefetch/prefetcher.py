@@ -6,16 +6,16 @@ from typing import Any, Generic, Protocol, overload
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 from typing_extensions import Self, TypeVar, Unpack
 
 from .._containers import Movement
+from .._copy import last_steps
 from .._devices import DeviceLike, resolve_device
-from .._options import PrefetchOptions, ReadingOptions, Settings, check, takes
+from .._options import PrefetchOptions, ReadingOptions, Settings, check, restored, stored, takes
 from .._padding import Pad
-from .adapters import ADAPTERS, Adapter, iterate_around, register, wrapping_of
-from .last_steps import LastSteps
+from .adapters import ADAPTERS, iterate_around, wrapping_of
 from .pipeline import Pipeline
-from .restarts import starts_afresh
 from .stats import PrefetchStats
 
 _REPOSITIONING = ("load_state_dict", "reset", "seek")
@@ -29,7 +29,10 @@ class _Indexed(Protocol):
 
 
 class Prefetcher(Generic[T_co]):
-    """Yields the batches of `source` on `device`, keeping `depth` of them in flight.
+    """Yields the batches of `source` on `device`.
+
+    The source's code runs when it would in a plain loop, and batches that a DataLoader's workers
+    have finished are uploaded ahead. `depth=N` reads any other source N batches ahead.
 
     It can be iterated many times. Attribute reads and writes reach the source. It has
     `state_dict()` and `load_state_dict()` exactly when the source has, or the loader that a
@@ -46,7 +49,7 @@ class Prefetcher(Generic[T_co]):
     __source: Any
     __pipeline: Pipeline
     __inner: "Prefetcher[Any] | None"
-    __last_steps: LastSteps | None
+    __settings: Settings
 
     @overload
     def __init__(
@@ -113,20 +116,21 @@ class Prefetcher(Generic[T_co]):
         _set_up(self, source, resolve_device(device), settings)
 
     def __getstate__(self) -> tuple[Any, Settings]:
-        return self.__source, {"device": self.__pipeline.device, **_settings_of(self)}
+        return self.__source, {"device": self.__pipeline.device, **stored(self.__settings)}
 
     def __setstate__(self, state: tuple[Any, Settings]) -> None:
-        source, options = state[0], dict(state[1])
-        device = options.pop("device")
-        _set_up(self, source, device, check(PrefetchOptions, options))
+        source, options = state
+        _set_up(self, source, options["device"], restored(options))
 
     def __iter__(self) -> Iterator[T_co]:
         source, pipeline = self.__source, self.__pipeline
         if self.__inner is not None and (wrapping := wrapping_of(source)):
             batches = iterate_around(source, wrapping, self.__inner)
             # Unlike a generator, a map goes on after an error.
-            return batches if self.__last_steps is None else map(self.__last_steps.finish, batches)
-        trials = [] if pipeline.is_inner else [each.before_iter(source) for each in ADAPTERS]
+            finish = last_steps(pipeline.device, self.__settings)
+            return batches if finish is None else map(finish, batches)
+        loader = None if pipeline.is_inner else _loader_in(source)
+        trials = [] if loader is None else [each.before_iter(pipeline, loader) for each in ADAPTERS]
         return _Deferred(pipeline) if any(trials) else pipeline.begin()
 
     def __len__(self) -> int:
@@ -155,8 +159,9 @@ class Prefetcher(Generic[T_co]):
         self.close()
 
     def __repr__(self) -> str:
-        device, depth = str(self.__pipeline.device), self.__pipeline.settings["depth"]
-        return f"Prefetcher({self.__source!r}, {device!r}, depth={depth})"
+        depth = self.__settings["depth"]
+        asked = "" if depth is None else f", depth={depth}"
+        return f"Prefetcher({self.__source!r}, {str(self.__pipeline.device)!r}{asked})"
 
     def close(self) -> None:
         """Ends its iterators and frees what they hold. The source itself is not closed."""
@@ -175,21 +180,19 @@ def _set_up(
     movement: Movement | None = None,
 ) -> None:
     own = vars(prefetcher)
-    # It comes first, so that the pipeline is the last to let go of it. See Source.__del__.
-    own["_Prefetcher__source"] = source
-    own["_Prefetcher__last_steps"] = None
+    own.update(_Prefetcher__source=source, _Prefetcher__settings=settings)
     if wrapping := wrapping_of(source):
         # A wrapping loader that has a state asks for it after every batch, and keeps it.
         keeps_state = hasattr(source, "state_dict")
-        tracking = settings | {"track_state": keeps_state or settings["track_state"]}
-        if settings["transform"] is not None or settings["out"] is not None:
-            steps = own["_Prefetcher__last_steps"] = LastSteps(wrapping, device, settings)
-            tracking |= steps.inner
+        # It may take a batch before it yields the last, so the last steps wait for the delivery.
+        inside = {"track_state": keeps_state or settings["track_state"], "transform": None}
         inner = inner_prefetcher(
-            getattr(source, wrapping.inner), device, tracking, wrapping.movement
+            getattr(source, wrapping.inner),
+            device,
+            settings | inside | {"out": None},
+            wrapping.movement,
         )
         own.update(_Prefetcher__inner=inner, _Prefetcher__pipeline=pipeline_of(inner))
-        pipeline_of(inner).source.set_pace(hides_state=keeps_state)
         # A framework's checkpoints look inside its loader for these, but not inside a prefetcher.
         for name in () if keeps_state else ("state_dict", "load_state_dict"):
             if name in vars(inner) and not hasattr(type(prefetcher), name):
@@ -202,13 +205,15 @@ def _set_up(
     for name, method in {"state_dict": pipeline.source_state, **moves}.items():
         if callable(getattr(source, name, None)) and not hasattr(type(prefetcher), name):
             own[name] = method
-    for adapter in ADAPTERS:
-        adapter.get_ready()
+    for adapter in () if _loader_in(source) is None else ADAPTERS:
+        adapter.get_ready(pipeline, movement)
 
 
-def _settings_of(prefetcher: Prefetcher[Any]) -> Settings:
-    steps = vars(prefetcher)["_Prefetcher__last_steps"]
-    return pipeline_of(prefetcher).settings | (steps.given if steps else {})
+def _loader_in(source: Any) -> DataLoader[Any] | None:
+    """The source, or what it is a prefetcher of, if that is a DataLoader."""
+    while isinstance(source, Prefetcher):
+        source = vars(source)["_Prefetcher__source"]
+    return source if isinstance(source, DataLoader) else None
 
 
 def inner_prefetcher(
@@ -230,7 +235,13 @@ def rebuilt(loader: Any, rebuild: Callable[[Any], Any]) -> Any:
     twin = object.__new__(type(loader))
     methods = ("state_dict", *_REPOSITIONING)
     vars(twin).update({name: x for name, x in vars(loader).items() if name not in methods})
-    _set_up(twin, new_source, pipeline.device, _settings_of(loader), pipeline.source.movement)
+    _set_up(
+        twin,
+        new_source,
+        pipeline.device,
+        vars(loader)["_Prefetcher__settings"],
+        pipeline.source.movement,
+    )
     return twin
 
 
@@ -256,15 +267,3 @@ class _Deferred(Iterator[Any]):
 
     def __bool__(self) -> bool:
         return True
-
-
-class _Nested(Adapter):
-    def starts_afresh(self, source: object) -> bool:
-        return isinstance(source, Prefetcher) and starts_afresh(pipeline_of(source).source.iterable)
-
-    def moves_only_next_pass(self, source: object, method: str) -> bool:
-        inner = pipeline_of(source).source.iterable if isinstance(source, Prefetcher) else None
-        return inner is not None and any(a.moves_only_next_pass(inner, method) for a in ADAPTERS)
-
-
-register(_Nested())

@@ -9,6 +9,49 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
+# The rows, the samples, the batch size and `drop_last` of the trials.
+_TRIALS = ((13, 13, 4, False), (12, 12, 3, True), (23, 9, 2, False), (7, 17, 3, True))
+# The pairs of methods that have passed them.
+_AGREED: set[tuple[object, object]] = set()
+
+
+def agrees_with_torch() -> bool:
+    """Whether a Shuffle gives the rows and the random states that the installed samplers give.
+
+    It runs their code on stand-ins, which another release may use in another way.
+    """
+    methods = RandomSampler.__iter__, BatchSampler.__iter__
+    if methods not in _AGREED:
+        state = torch.get_rng_state()
+        try:
+            if all(_agrees(*trial, shares) for trial in _TRIALS for shares in (False, True)):
+                _AGREED.add(methods)
+        except Exception:
+            return False
+        finally:
+            torch.set_rng_state(state)
+    return methods in _AGREED
+
+
+def _agrees(rows: int, samples: int, size: int, drop_last: bool, shares_generator: bool) -> bool:
+    def epoch(is_ours: bool) -> list[Any]:
+        """Each batch, with the random states after it."""
+        generators = [torch.default_generator.manual_seed(rows), torch.Generator().manual_seed(1)]
+        own = generators[1] if shares_generator else None
+        batcher = BatchSampler(RandomSampler(range(rows), False, samples, own), size, drop_last)
+        shuffle = Shuffle(batcher)
+        batches, seen = shuffle.batches() if is_ours else iter(batcher), []
+        for _ in range(samples // size + 2):
+            run = shuffle.take()
+            runs.append(run)
+            batch = next(batches, None) if run is None else run.tolist()
+            seen.append((batch, [each.get_state().numpy().tobytes() for each in generators]))
+        return seen
+
+    runs: list[memoryview | None] = []
+    # Without a run, the stand-ins were not in use, as inside torch.func's transforms.
+    return epoch(is_ours=True) == epoch(is_ours=False) and any(runs)
+
 
 class Shuffle:
     """One epoch of a batch sampler. Its own code forms every batch that `take` does not."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 _MIB = 1024 * 1024
 _NEGLIGIBLE_WAIT = 0.05
+_PERSISTENT = "persistent_workers=True"
 
 
 @dataclass
@@ -22,7 +23,7 @@ class PrefetchStats:
         pinned_slot_bytes: The part of that which is pinned.
         source_seconds: The time spent waiting for the source.
         staging_seconds: The time spent taking batches apart and copying them to pinned memory.
-        wait_seconds: The time that your loop spent in `next()`.
+        wait_seconds: The time that your loop spent in `iter()` and `next()`.
         consumer_seconds: The time between one `next()` and the following, and the time for which
             `next()` waited for the GPU to catch up.
         state_seconds: The time spent asking the source for its state, and copying that.
@@ -31,6 +32,11 @@ class PrefetchStats:
             step that is bound by its kernel launches loses that time to the GIL.
         stream_wait_seconds: The time that your stream waited for uploads of 1 MiB or more, after
             `next()` had returned. An upload in your own stream is not counted.
+        start_seconds: The part of `wait_seconds` that each loop spent before its first batch and
+            after its last.
+        early_batches: How many of the `worker_batches` were uploaded before they were asked for.
+        read_plan: One sentence on how the latest loop reads the source.
+        untried_options: The options that could make that loop faster, such as "depth=2".
 
     Example:
         batches = Prefetcher(loader, "cuda")
@@ -56,6 +62,10 @@ class PrefetchStats:
     plain_routes: tuple[str, ...] = ()
     gil_seconds: float = 0.0
     stream_wait_seconds: float = 0.0
+    start_seconds: float = 0.0
+    early_batches: int = 0
+    read_plan: str = ""
+    untried_options: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         if self.batches == 0:
@@ -69,27 +79,40 @@ class PrefetchStats:
             f"Pinned memory: {pinned:.0f} MiB.\n"
             f"Per batch: source {self.source_seconds * ms:.2f} ms, {state}staging "
             f"{self.staging_seconds * ms:.2f} ms, consumer waiting "
-            f"{self.wait_seconds * ms:.2f} ms, its stream waiting "
+            f"{self.wait_seconds * ms:.2f} ms ({self.start_seconds * ms:.2f} between epochs), "
+            f"its stream waiting "
             f"{self.stream_wait_seconds * ms:.2f} ms, our thread in Python "
             f"{self.gil_seconds * ms:.2f} ms."
         )
-        return "\n".join([summary, *self.plain_routes, self._verdict()])
+        return "\n".join(
+            filter(None, [summary, self.read_plan, *self.plain_routes, self._verdict()])
+        )
 
     def _verdict(self) -> str:
-        costs = (self.wait_seconds, self.stream_wait_seconds, self.gil_seconds)
-        share = min(sum(costs) / max(self.wait_seconds + self.consumer_seconds, 1e-12), 1)
+        lost = self.wait_seconds + self.stream_wait_seconds + self.gil_seconds
+        share = min(lost / max(self.wait_seconds + self.consumer_seconds, 1e-12), 1)
         if share < _NEGLIGIBLE_WAIT:
             return "The bottleneck is your step, not the data: there is nothing to tune here."
-        if self.state_seconds > max(self.source_seconds, self.staging_seconds):
-            cause, cure = "tracking the source's state", "a smaller state or track_state=False"
-        elif self.stream_wait_seconds == max(costs):
-            cause, cure = "the upload", "smaller dtypes or a larger depth"
-        elif self.gil_seconds == max(costs):
-            cause, cure = "the GIL", "fewer and plainer objects in a batch, or a larger batch"
-        elif self.source_seconds >= self.staging_seconds:
-            cause, cure = "the source", "more DataLoader workers or cheaper preprocessing"
-        elif self.own_to_leaves > self.packed_tensors + self.large_tensors:
-            cause, cure = "leaves that move themselves", "register_container() or plain tensors"
-        else:
-            cause, cure = "staging", "DataLoader workers, smaller dtypes or more CPUs"
+        cause, cure = self._bottleneck()
         return f"The bottleneck is {cause} (up to {share:.0%} of the time is lost): try {cure}."
+
+    def _bottleneck(self) -> tuple[str, str]:
+        """Its name, and the cure."""
+        steady_wait = self.wait_seconds - self.start_seconds
+        most = max(self.start_seconds, steady_wait, self.stream_wait_seconds, self.gil_seconds)
+        ahead = next((x for x in self.untried_options if x != _PERSISTENT), None)
+        reading_ahead = f"{ahead}, which reads the source ahead of your loop, or " if ahead else ""
+        if self.state_seconds > max(self.source_seconds, self.staging_seconds):
+            return "tracking the source's state", "a smaller state or track_state=False"
+        if self.start_seconds == most:
+            persistent = f"{_PERSISTENT}, or " if _PERSISTENT in self.untried_options else ""
+            return "the start of each epoch", f"{persistent}longer epochs or a quicker first batch"
+        if self.stream_wait_seconds == most:
+            return "the upload", f"{reading_ahead or 'a larger depth, or '}smaller dtypes"
+        if self.gil_seconds == most:
+            return "the GIL", "fewer and plainer objects in a batch, or a larger batch"
+        if self.source_seconds >= self.staging_seconds:
+            return "the source", f"{reading_ahead}more DataLoader workers or cheaper preprocessing"
+        if self.own_to_leaves > self.packed_tensors + self.large_tensors:
+            return "leaves that move themselves", "register_container() or plain tensors"
+        return "staging", f"{reading_ahead}DataLoader workers, smaller dtypes or more CPUs"

@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
-    DataLoader,
     RandomSampler,
-    SequentialSampler,
     Subset,
     TensorDataset,
     default_collate,
@@ -18,8 +16,7 @@ from torch.utils.data import (
 
 from .. import _compat
 from .._extension import _C
-from .._workers import current
-from .shuffles import Shuffle
+from .shuffles import Shuffle, agrees_with_torch
 
 # What gathering does in their place.
 _SKIPPED_METHODS = (
@@ -32,16 +29,17 @@ _SKIPPED_METHODS = (
 
 
 class Table:
-    """Stands in for an iterator's fetcher. For any caller but its feed, it changes nothing."""
+    """Stands in for the fetcher of an iterator that `is_table`.
 
-    def __init__(self, fetcher: Any, dataset: Any, is_ours_alone: bool) -> None:
-        self._fetcher = fetcher
-        self._dataset = dataset
-        self._is_ours_alone = is_ours_alone
+    For any caller but the queue whose asker it is, it changes nothing.
+    """
+
+    def __init__(self, iterator: Any) -> None:
+        fetching: Any = _compat.fetching_of(iterator)
+        self._fetcher = fetching.fetcher
         self._shuffle: Shuffle | None = None
-        self.has_stock_sampler = False
-        #: Whether the last fetch left the rows to the engine.
-        self.has_gathered = False
+        _compat.replace_fetcher(iterator, self)
+        _compat.replace_index_batches(iterator, self._index_batches)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -49,29 +47,29 @@ class Table:
         return getattr(self._fetcher, name)
 
     def fetch(self, indices: Any) -> Any:
-        return self._fetch(indices, getattr(current.waiter, "table", None) is self)
+        return self._fetch(indices) if _C.asker() is self else self._fetcher.fetch(indices)
 
-    def index_batches(self, batcher: BatchSampler) -> Iterator[list[int]]:
-        self._shuffle = Shuffle(batcher)
-        self.has_stock_sampler = type(batcher.sampler) in (RandomSampler, SequentialSampler)
-        return self._shuffle.batches()
-
-    def batches(self, iterator: Any) -> Iterator[Any] | None:
-        """The iterator's, without the bookkeeping of its `next()`. None if that could be missed."""
-        next_indices = _compat.index_reader(iterator) if self._is_ours_alone else None
+    def batches(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """The iterator's, without the bookkeeping of its `next()` where nobody would miss that."""
+        next_indices, fetcher = _compat.index_reader(iterator), self._fetcher
         if next_indices is None:
-            return None
+            return iterator
 
         def next_batch() -> Any:
             if self._shuffle is None or (run := self._shuffle.take()) is None:
-                return self._fetch(next_indices(), True)
-            return _rows_of(self._dataset, run) or self._fetch(run.tolist(), False)
+                return self._fetch(next_indices())
+            return _rows_of(fetcher.dataset, run) or fetcher.fetch(run.tolist())
 
-        return iter(next_batch, None)
+        return itertools.starmap(next_batch, itertools.repeat(()))
 
-    def _fetch(self, indices: Any, is_wanted: bool) -> Any:
-        rows = _rows_of(self._dataset, indices) if is_wanted and type(indices) is list else None
-        self.has_gathered = rows is not None
+    def _index_batches(self, batcher: BatchSampler) -> Iterator[list[int]]:
+        if type(batcher.sampler) is not RandomSampler or not agrees_with_torch():
+            return iter(batcher)
+        self._shuffle = Shuffle(batcher)
+        return self._shuffle.batches()
+
+    def _fetch(self, indices: Any) -> Any:
+        rows = _rows_of(self._fetcher.dataset, indices) if type(indices) is list else None
         return rows or self._fetcher.fetch(indices)
 
 
@@ -106,19 +104,15 @@ def _is_index_array(array: Any) -> bool:
     return bool(type(array) is np.ndarray and array.dtype.kind == "i" and array.ndim == 1)
 
 
-def table_of(loader: Any, iterator: Any) -> Table | None:
+def is_table(iterator: object) -> bool:
     """It asks the iterator, since a subclass may hand out that of another loader."""
-    fetching = _compat.fetching_of(iterator) if isinstance(loader, DataLoader) else None
-    if fetching is None or type(fetching.dataset) not in (TensorDataset, Subset):
-        return None
-    parts = _compat.collation()
-    if parts is None or fetching.collate_fn is not default_collate:
-        return None
-    if parts.handlers.get(torch.Tensor) is not parts.stack or isinstance((), tuple(parts.handlers)):
-        return None
-    if not all(itertools.starmap(_compat.is_unpatched, _SKIPPED_METHODS)):
-        return None
-    table = Table(fetching.fetcher, fetching.dataset, type(loader) is DataLoader)
-    _compat.replace_fetcher(iterator, table)
-    _compat.replace_index_batches(iterator, table.index_batches)
-    return table
+    fetching, parts = _compat.fetching_of(iterator), _compat.collation()
+    if fetching is None or parts is None or fetching.collate_fn is not default_collate:
+        return False
+    dataset = fetching.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    stacks = parts.handlers.get(torch.Tensor) is parts.stack
+    if type(dataset) is not TensorDataset or not stacks or isinstance((), tuple(parts.handlers)):
+        return False
+    return all(itertools.starmap(_compat.is_unpatched, _SKIPPED_METHODS))

@@ -1,5 +1,6 @@
 """The shared memory through which one loader's workers send their batches."""
 
+import itertools
 import os
 import secrets
 import threading
@@ -48,6 +49,9 @@ class Channel:
             weakref.finalize(self, self._file.trim).atexit = False
         #: Threads that pass its packets on to the loader's iterator, and must leave them whole.
         self.relays: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        #: The loaders whose workers send through it.
+        self.loader_ids: set[int] = set()
+        self._groups = itertools.count(1)
         self._can_pin = True
         self._warned = False
         _CHANNELS[self.token] = self
@@ -65,13 +69,19 @@ class Channel:
             self._process, self._file = os.getpid(), _C.SlotFile(self._fd)
         return self._file
 
-    def pin(self, slot: _C.Slot, spec: _C.Spec) -> None:
+    def new_group(self, loader: object) -> int:
+        """A number for a set of the loader's workers that begin to use this channel."""
+        self.loader_ids.add(id(loader))
+        return next(self._groups)
+
+    def pin(self, slot: _C.Slot, spec: _C.Spec) -> bool:
         if self._can_pin:
             try:
                 slot.pin(spec)
             except RuntimeError as error:
                 self._can_pin = False
                 self.warn_once(f"batches from workers take one more copy on the host ({error})")
+        return self._can_pin
 
     def warn_once(self, problem: str) -> None:
         if not self._warned:

@@ -95,6 +95,12 @@ class PackedCollate:
         return self.__outboxes.setdefault(process, None)
 
 
+def note_loader(collate_fn: PackedCollate, loader: object) -> None:
+    """Lets a prefetcher of the loader order the packets that this function makes."""
+    if (channel := vars(collate_fn)["_PackedCollate__channel"]) is not None:
+        channel.loader_ids.add(id(loader))
+
+
 def packed_collate(collate_fn: Callable[[Any], Any] | None = None) -> Callable[[Any], Any]:
     """Makes a DataLoader's workers send each batch as one block of reused shared memory.
 

@@ -13,49 +13,58 @@ from typing import Any
 from .. import _compat
 from .channel import Channel, inherit
 from .collate import PackedCollate
-from .gate import gate_of
-from .messages import Message, Sealed, message_for
+from .messages import Message, message_for, unless_ordered
 from .stacking import Holes
 
 
-def join_running_workers(iterator: object, channel: Channel, pin: bool) -> None:
+def join_running_workers(iterator: object, loader: object, channel: Channel, pin: bool) -> None:
     """Does nothing for any other iterator, or for workers that pack already."""
     workers = _compat.stateful_workers(iterator)
-    if workers is None or (gate := gate_of(iterator)) is None:
+    if workers is None:
         return
+    group = channel.new_group(loader)
     for process, tasks in zip(workers.processes, workers.tasks, strict=True):
         if hasattr(process, "mtc_loader_channel"):
             continue
         if workers.pinner is not None:
-            gate.opener = _opened
+            _compat.wrap_worker_queue(iterator, _Opening)
             channel.relays.add(workers.pinner)
         process.mtc_loader_channel = channel
         # An iterator that has been read to its end has closed its queues.
         with contextlib.suppress(ValueError):
-            tasks.put(Message(_start_packing, channel.bequest(), pin))
+            tasks.put(Message(_start_packing, channel.bequest(), pin, group))
 
 
-def _start_packing(bequest: tuple[Any, ...], pin: bool) -> None:
+def _start_packing(bequest: tuple[Any, ...], pin: bool, group: int) -> None:
     """Runs in the worker, inside its wait for a task. That wait then seems to have timed out."""
     with contextlib.suppress(Exception):  # Its batches then travel the ordinary way.
         channel, arguments = inherit(*bequest), _compat.own_worker_arguments()
         if arguments is not None and not isinstance(arguments["collate_fn"], PackedCollate):
             results = arguments["data_queue"]
-            results.put = partial(_put_packed, results.put, channel, pin)
+            results.put = partial(_put_packed, results.put, channel, pin, group)
     raise queue.Empty
 
 
 def _put_packed(
-    put: Any, channel: Channel, pin: bool, item: Any, *args: Any, **kwargs: Any
+    put: Any, channel: Channel, pin: bool, group: int, item: Any, *args: Any, **kwargs: Any
 ) -> None:
     match item:
         case (int(index), tuple((batch, worker, state))) if not _compat.is_signal(batch):
-            item = index, (message_for(batch, Holes(), channel, pin), worker, state)
+            item = index, (message_for(batch, Holes(), channel, pin, group), worker, state)
     put(item, *args, **kwargs)
 
 
-def _opened(result: Any) -> Any:
-    match result:
-        case (index, (Sealed() as sealed, worker, state)):
-            return index, (sealed.open(), worker, state)
-    return result
+class _Opening:
+    """Stands in for the queue that a loader's pinning thread fills, and passes packets into."""
+
+    def __init__(self, results: Any) -> None:
+        self._results = results
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._results, name)
+
+    def get(self, *args: Any, **kwargs: Any) -> Any:
+        match result := self._results.get(*args, **kwargs):
+            case (index, (batch, worker, state)):
+                return index, (unless_ordered(batch), worker, state)
+        return result

@@ -18,14 +18,16 @@ from torch.utils.data import DataLoader
 
 from .. import _compat
 from .channel import Channel
-from .collate import PackedCollate
+from .collate import PackedCollate, note_loader
 from .messages import message_for
 from .stacking import Holes, collate
 
 
-def _collate_and_pack(fn: Callable[[Any], Any], channel: Channel, pin: bool, samples: Any) -> Any:
+def _collate_and_pack(
+    fn: Callable[[Any], Any], channel: Channel, pin: bool, group: int, samples: Any
+) -> Any:
     holes = Holes()
-    return message_for(collate(fn, samples, holes), holes, channel, pin)
+    return message_for(collate(fn, samples, holes), holes, channel, pin, group)
 
 
 @dataclass
@@ -35,6 +37,7 @@ class _Launcher:
     make_process: Callable[..., Any]
     channel: Channel
     pin: bool
+    group: int
 
     def __call__(self, *positional: Any, **keywords: Any) -> Any:
         call = keywords.get("target"), keywords.get("args", ())
@@ -44,7 +47,7 @@ class _Launcher:
         name = "collate_fn" if "collate_fn" in arguments else "udf"
         users = arguments[name]
         users = users.__wrapped__ if isinstance(users, PackedCollate) else users
-        arguments[name] = partial(_collate_and_pack, users, self.channel, self.pin)
+        arguments[name] = partial(_collate_and_pack, users, self.channel, self.pin, self.group)
         process = self.make_process(*positional, **keywords | {"args": tuple(arguments.values())})
         process.mtc_loader_channel = self.channel  # Persistent workers outlive the prefetcher.
         return process
@@ -58,12 +61,15 @@ def _process_class(owner: Any) -> Any:
     return (getattr(owner, _context_name(owner)) or torch.multiprocessing).Process
 
 
-def can_pack(owner: Any) -> bool:
-    """Whether a DataLoader, or a `_compat.process_mapper`, starts processes that we know."""
-    if owner.num_workers == 0 or not _compat.worker_loops():
-        return False
+def starts_processes(owner: Any) -> bool:
+    """Whether the workers of a DataLoader, or of a `_compat.process_mapper`, are no threads."""
     cls = _process_class(owner)
-    return isinstance(cls, type) and issubclass(cls, BaseProcess)
+    return owner.num_workers > 0 and isinstance(cls, type) and issubclass(cls, BaseProcess)
+
+
+def can_pack(owner: Any) -> bool:
+    """Whether those processes run a loop that we know."""
+    return bool(owner.num_workers > 0 and _compat.worker_loops() and starts_processes(owner))
 
 
 @contextlib.contextmanager
@@ -73,7 +79,9 @@ def packing_workers(owner: Any, channel: Channel, pin: bool) -> Iterator[None]:
     theirs = getattr(owner, name)
     is_context = isinstance(theirs, multiprocessing.context.BaseContext)
     context: Any = copy.copy(theirs if is_context else multiprocessing.get_context())
-    context.Process = _Launcher(_process_class(owner), channel, pin)
+    context.Process = _Launcher(_process_class(owner), channel, pin, channel.new_group(owner))
+    if isinstance(collate_fn := getattr(owner, "collate_fn", None), PackedCollate):
+        note_loader(collate_fn, owner)  # Persistent workers may have started with that function.
     # The loader's pinning thread would unpack each batch before we see it.
     ours = {name: context} | ({"pin_memory": False} if isinstance(owner, DataLoader) else {})
     before = {key: getattr(owner, key) for key in ours}

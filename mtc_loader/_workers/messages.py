@@ -1,7 +1,7 @@
 """What a worker puts into its queue in place of a batch.
 
-A message unpickles as the batch. So whatever reads the loader sees ordinary CPU batches, unless its
-thread has asked for packets in order to upload them.
+A message unpickles as the batch. So whatever reads the loader sees ordinary CPU batches, unless it
+is a prefetcher's queue that has ordered packets, which leave the batch in its slot.
 """
 
 import pickle
@@ -9,23 +9,28 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from torch.utils.data import get_worker_info
+
 from .._devices import CPU, prepare_to_pin
 from .._extension import _C
-from .._options import default_spec
-from .channel import Channel
-from .gate import current
+from .._options import Settings, default_spec
+from .channel import Channel, Selection
 from .pickling import dumps
 from .stacking import Holes
 
 
-class Packet(NamedTuple):
-    """A batch that is still in its slot. Dropping it frees the slot."""
+class PacketOrder(NamedTuple):
+    """As a queue's asker, it gets the batches that this loader's workers have packed so."""
 
-    channel: Channel
-    slot: _C.Slot
-    objects: list[Any]
-    #: Whether its loader would have pinned it.
-    pin: bool
+    loader_id: int
+    selection: Selection
+
+    @staticmethod
+    def of(loader: object, settings: Settings) -> "PacketOrder":
+        return PacketOrder(id(loader), Selection.of(settings))
+
+    def covers(self, channel: Channel) -> bool:
+        return self.selection == channel.selection and self.loader_id in channel.loader_ids
 
 
 class Message:
@@ -38,8 +43,11 @@ class Message:
         return self._call
 
 
-def message_for(batch: Any, holes: Holes, channel: Channel, pin: bool) -> Any:
-    """Packs the batch into a slot. Where it cannot, the batch goes whole, with its holes filled."""
+def message_for(batch: Any, holes: Holes, channel: Channel, pin: bool, group: int = 0) -> Any:
+    """Packs the batch into a slot. Where it cannot, the batch goes whole, with its holes filled.
+
+    `group` is the number of this worker's set, from `Channel.new_group`.
+    """
     fallback = batch
     try:
         # Only what comes with a block is pinned on arrival.
@@ -48,7 +56,8 @@ def message_for(batch: Any, holes: Holes, channel: Channel, pin: bool) -> Any:
             holes.fill(places)
             pickled = dumps(objects)
             ticket = slot.ticket()
-            slot.hand_over()
+            worker = get_worker_info()
+            slot.hand_over(group, 0 if worker is None else worker.id)
             return Message(_receive, channel.token, ticket, pickled, pin)
     except OSError as error:
         fallback = Message(_receive_unpacked, channel.token, str(error), batch)
@@ -62,24 +71,17 @@ def _receive(token: str, ticket: tuple[int, int], pickled: bytes, pin: bool) -> 
     channel = Channel.find(token)
     slot = channel.file.redeem(*ticket)
     objects = pickle.loads(pickled)
-    packet = Packet(channel, slot, objects, pin)
+    packet = _C.Packet(channel, slot, objects, pin)
     is_relayed = channel.relays and threading.current_thread() in channel.relays
-    return Sealed(packet) if is_relayed else _unless_wanted(packet)
+    return packet if is_relayed else unless_ordered(packet)
 
 
-class Sealed:
-    """A packet, in a form that a loader's pinning does not look into."""
-
-    def __init__(self, packet: Packet) -> None:
-        self._packet = packet
-
-    def open(self) -> Any:
-        return _unless_wanted(self._packet)
-
-
-def _unless_wanted(packet: Packet) -> Any:
-    """The ordinary batch, unless this thread has asked for such packets."""
-    if (waiter := current.waiter) is not None and waiter.selection == packet.channel.selection:
+def unless_ordered(packet: Any) -> Any:
+    """A packet becomes its ordinary batch, unless this thread's asker has ordered it."""
+    order = _C.asker()
+    if type(packet) is not _C.Packet or (
+        type(order) is PacketOrder and order.covers(packet.channel)
+    ):
         return packet
     if packet.pin:
         prepare_to_pin()
@@ -102,5 +104,4 @@ class Unpacking(Iterator[Any]):
         return getattr(vars(self).get("iterator"), name)
 
     def __next__(self) -> Any:
-        batch = next(self.iterator)
-        return _unless_wanted(batch) if type(batch) is Packet else batch
+        return unless_ordered(next(self.iterator))

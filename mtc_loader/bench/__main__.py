@@ -19,6 +19,7 @@ from . import (
     copies,
     costs,
     jobs,
+    overlap,
     own_loader,
     rivals,
     saves,
@@ -51,6 +52,7 @@ SUITES: dict[str, Callable[[Bench], Iterator[Table]]] = {
     "trainers": trainers.races,
     "lightning": partial(trainers.races, names=("Lightning",)),
     "training": training.steps,
+    "overlap": overlap.steps,
     "jobs": whole_jobs.races,
     "turns": whole_jobs.close_races,
 }
@@ -65,6 +67,7 @@ NEED_A_GPU = {
     "trainers",
     "lightning",
     "training",
+    "overlap",
     "jobs",
     "turns",
 }

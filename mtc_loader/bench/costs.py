@@ -50,7 +50,7 @@ def latency(bench: Bench) -> Iterator[Table]:
     table.rows["the same, independent_outputs"] = {OURS: behind_kernels(independent)}
 
     times = []
-    prefetched = iter(Prefetcher(itertools.cycle(batches), bench.device))
+    prefetched = iter(Prefetcher(itertools.cycle(batches), bench.device, depth=2))
     for _ in range(20 * bench.rounds):
         time.sleep(0.003)
         began = perf_counter()
@@ -93,7 +93,7 @@ def _trim_heap() -> None:
 def resources(bench: Bench) -> Iterator[Table]:
     table = Table("Resources", "as named")
     batches = rotation("meta")
-    prefetched = iter(Prefetcher(itertools.cycle(batches), bench.device))
+    prefetched = iter(Prefetcher(itertools.cycle(batches), bench.device, depth=2))
     next(prefetched)
     time.sleep(0.5)
     cpu, wall = time.process_time(), perf_counter()

@@ -48,7 +48,8 @@ def _feed(bench: Bench, step: Step, batches: list[Any]) -> dict[str, float]:
     move = rivals.plain_to(bench.device)
     resident = move(batches)
     feeds: dict[str, Callable[[], Any]] = {
-        OURS: lambda: Prefetcher(itertools.cycle(batches), bench.device),
+        OURS: lambda: Prefetcher(itertools.cycle(batches), bench.device, depth=2),
+        "on demand": lambda: Prefetcher(itertools.cycle(batches), bench.device),
         ".to()": lambda: map(move, itertools.cycle(batches)),
         RESIDENT: lambda: itertools.cycle(resident),
     }

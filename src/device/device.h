@@ -38,9 +38,8 @@ using EventPtr = std::shared_ptr<Event>;
 
 // Our own streams. Keeping them apart lets uploads pass copies that wait for compute.
 enum class Lane : uint8_t {
-  kFree,       // never waits for another stream
-  kOrdered,    // waits for the work that produces its sources
-  kTransform,  // runs a prefetcher's transform
+  kFree,     // never waits for another stream
+  kOrdered,  // waits for the work that produces its sources
 };
 
 // All that the engine knows of hardware. Any thread may call any method. Devices are never

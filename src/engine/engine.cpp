@@ -91,6 +91,25 @@ void Engine::expect_upload(Device& target, int64_t bytes) {
   }
 }
 
+std::shared_ptr<EarlyUploader> Engine::start_uploader(std::shared_ptr<SlotFile> file,
+                                                      Device& target, DeliveryGuess guess,
+                                                      size_t depth) {
+  const std::scoped_lock lock(mutex_);
+  if (stopped_) {
+    return nullptr;
+  }
+  std::erase_if(uploaders_,
+                [](const std::weak_ptr<EarlyUploader>& each) { return each.expired(); });
+  try {
+    auto uploader =
+        std::make_shared<EarlyUploader>(std::move(file), target, std::move(guess), depth);
+    uploaders_.push_back(uploader);
+    return uploader;
+  } catch (const std::system_error&) {
+    return nullptr;
+  }
+}
+
 bool Engine::launch(const std::shared_ptr<Transfer>& transfer, Deadline deadline) {
   for (Backoff backoff; !transfer->gate_open();) {
     if (!backoff.pause(deadline)) {
@@ -161,11 +180,18 @@ void Engine::drop_download(const std::shared_ptr<Transfer>& transfer) noexcept {
 void Engine::stop_threads() {
   std::shared_ptr<Flow> graph;
   std::unique_ptr<Gate> dropped;
+  std::vector<std::weak_ptr<EarlyUploader>> uploaders;
   {
     const std::scoped_lock lock(mutex_);
     stopped_ = true;
     graph.swap(flow_);
     dropped.swap(dropped_);
+    uploaders.swap(uploaders_);
+  }
+  for (const std::weak_ptr<EarlyUploader>& each : uploaders) {
+    if (const std::shared_ptr<EarlyUploader> uploader = each.lock()) {
+      uploader->stop();
+    }
   }
   // The last reference waits for the graph, and it must be this one.
   for (Backoff backoff; graph.use_count() > 1; backoff.pause()) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "device/staging_pool.h"
+#include "engine/early_uploader.h"
 #include "engine/flow.h"
 #include "engine/gate.h"
 #include "engine/gatherers.h"
@@ -24,6 +25,10 @@ class Engine {
 
   // Has the graph pin the blocks for an upload of this size, which the caller is still planning.
   void expect_upload(Device& target, int64_t bytes);
+
+  // Starts one, whose thread ends with the engine's at the latest. Null where no thread can be had.
+  std::shared_ptr<EarlyUploader> start_uploader(std::shared_ptr<SlotFile> file, Device& target,
+                                                DeliveryGuess guess, size_t depth);
 
   // Works on the transfer, or waits, until it has reached the phase. False at the deadline.
   bool advance(const std::shared_ptr<Transfer>& transfer, Phase phase, Deadline deadline = kNever);
@@ -58,6 +63,7 @@ class Engine {
   std::mutex mutex_;
   std::shared_ptr<Flow> flow_;
   std::unique_ptr<Gate> dropped_;
+  std::vector<std::weak_ptr<EarlyUploader>> uploaders_;
   bool stopped_ = false;
   std::atomic<bool> started_threads_ = false;
 

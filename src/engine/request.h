@@ -9,6 +9,7 @@
 
 #include "device/device.h"
 #include "engine/device_work.h"
+#include "engine/early_upload.h"
 #include "engine/output_memory.h"
 #include "plan/leaf.h"
 #include "plan/options.h"
@@ -49,6 +50,8 @@ struct Request {
   std::shared_ptr<const OutputMemory> output_memory{};
   // It follows the scatter, and so finds each leaf in its output.
   std::shared_ptr<DeviceWork> device_work{};
+  // For leaves in a worker's block: those of its buffers that are on the target, or on their way.
+  std::shared_ptr<EarlyUpload> early{};
 
   // The one that staged bytes travel in.
   c10::Stream staging_stream() const {

@@ -27,6 +27,18 @@ Results::Results(const Request& request, const Layout& layout)
   allocate(request, layout);
 }
 
+c10::Storage Results::take_early(const Request& request, const Layout& layout, size_t buffer) {
+  if (!request.early) {
+    return {};
+  }
+  const Buffer& wanted = layout.buffers()[buffer];
+  c10::Storage storage =
+      request.early->take(layout.ready_made(request.leaves, wanted), wanted.bytes);
+  filled_.resize(layout.buffers().size());
+  filled_[buffer] = static_cast<bool>(storage);
+  return storage;
+}
+
 void Results::allocate(const Request& request, const Layout& layout) {
   Device& target = *request.target.device;
   size_t leaf = 0;
@@ -34,18 +46,19 @@ void Results::allocate(const Request& request, const Layout& layout) {
     buffers_.reserve(layout.buffers().size());
     for (const Buffer& buffer : layout.buffers()) {
       leaf = buffer.first_leaf;
-      if (request.leaves[leaf].carried) {
-        buffers_.push_back(target.allocate(buffer.bytes, target.stream(Lane::kFree)));
+      const bool carried = request.leaves[leaf].carried;
+      const bool scattered = !carried && buffer.packed && request.options.independent;
+      c10::Storage storage = take_early(request, layout, buffers_.size());
+      if (!storage) {
+        storage = carried || scattered ? target.allocate(buffer.bytes, target.stream(Lane::kFree))
+                                       : memory().take(request, leaf, buffer.bytes);
+      }
+      const bool shared_on_host = !carried && !scattered && !given_ && target.is_host() &&
+                                  buffer.first_leaf != buffer.last_leaf;
+      buffers_.push_back(shared_on_host ? LastingStorage::from(storage) : std::move(storage));
+      if (!scattered) {
         continue;
       }
-      if (!buffer.packed || !request.options.independent) {
-        c10::Storage storage = memory().take(request, leaf, buffer.bytes);
-        const bool shared_on_host =
-            !given_ && target.is_host() && buffer.first_leaf != buffer.last_leaf;
-        buffers_.push_back(shared_on_host ? LastingStorage::from(storage) : std::move(storage));
-        continue;
-      }
-      buffers_.push_back(target.allocate(buffer.bytes, target.stream(Lane::kFree)));
       scattered_.resize(request.leaves.size());
       for (; leaf != kNoLeaf; leaf = layout.place(leaf).next_leaf) {
         scattered_[leaf] = memory().take(request, leaf, request.leaves[leaf].bytes);

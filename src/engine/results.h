@@ -18,6 +18,8 @@ class Results {
   Results(const Request& request, const Layout& layout);
 
   std::byte* buffer(size_t index) const { return bytes_of(buffers_[index]); }
+  // Whether it is the memory of an early upload, and so needs no copy.
+  bool is_filled(size_t index) const { return !filled_.empty() && filled_[index]; }
   // Where a leaf ends up.
   std::byte* output(const Request& request, const Layout& layout, size_t leaf) const;
 
@@ -39,6 +41,7 @@ class Results {
  private:
   void use_on(const DeviceStream& consumer) const;
   void allocate(const Request& request, const Layout& layout);
+  c10::Storage take_early(const Request& request, const Layout& layout, size_t buffer);
   template <typename Visit>
   void for_each_storage(Visit visit) const;
   const OutputMemory& memory() const { return given_ ? *given_ : fresh_; }
@@ -47,6 +50,7 @@ class Results {
   FreshMemory fresh_;
   EventPtr moved_;
   std::vector<c10::Storage> buffers_;
+  std::vector<bool> filled_;
   std::vector<c10::Storage> scattered_;
   std::vector<at::TensorBase> tensors_;
 };

@@ -24,7 +24,7 @@ void Sender::begin(const Producers& producers, Results& results, int threads) {
   }
   for (uint32_t index = 0; index < buffers.size(); ++index) {
     const Origin origin = request_->leaves[buffers[index].first_leaf].origin;
-    if (buffers[index].bytes == 0 || origin == Origin::kMade) {
+    if (buffers[index].bytes == 0 || origin == Origin::kMade || results.is_filled(index)) {
       continue;
     }
     if (origin == Origin::kDevice) {
@@ -119,11 +119,24 @@ void Sender::work_on_device(const Producers& producers) {
   }
 }
 
+// A new event would also wait for the early uploads of later batches, which share the lane.
+void Sender::follow_early_upload() {
+  if (!request_->early) {
+    return;
+  }
+  reads_in_place_ = true;
+  const DeviceStream lane{.device = target_, .stream = target_->stream(Lane::kFree)};
+  if (find(lane) == nullptr) {
+    use(lane).end = request_->early->end();
+  }
+}
+
 void Sender::finish() {
   scatter_.free_carriers();
   const bool only_copies = scatter_.empty() && !request_->device_work;
   const EventPtr last_sent = only_copies ? stager_.only_slice_sent() : nullptr;
   try {
+    follow_early_upload();
     for (UsedLane& used : lanes_) {
       const auto& [device, stream] = used.lane;
       const bool marked = last_sent && stream == request_->staging_stream();

@@ -50,6 +50,7 @@ class Sender {
   UsedLane* find(const DeviceStream& lane);
   UsedLane& use(const DeviceStream& lane);
   UsedLane& use(Device& device, Lane lane, const Producers& producers);
+  void follow_early_upload();
   void download(uint32_t buffer, const Producers& producers);
   bool upload_in_place(uint32_t buffer, const Producers& producers);
 

@@ -15,7 +15,7 @@ enum class Origin : uint8_t {
   kHost,     // host memory that holds its final values
   kPinned,   // the same, known to be page-locked
   kFilling,  // page-locked host memory that queued GPU work may still write
-  kBlock,    // one page-locked block that holds all such leaves, with zeros between them
+  kBlock,    // one block that the target can read, with all such leaves and zeros between them
   kDevice,   // a GPU's memory
   kFile,     // the request's file
   kMade,     // nowhere: work on the device makes them

@@ -1,5 +1,7 @@
 #include "python/copy.h"
 
+#include <c10/core/InferenceMode.h>
+
 #include <algorithm>
 #include <stdexcept>
 
@@ -7,9 +9,9 @@
 #include "device/trace.h"
 #include "plan/limits.h"
 #include "python/errors.h"
-#include "python/finisher.h"
 #include "python/gil.h"
 #include "python/out.h"
+#include "python/scalars.h"
 #include "python/tensor_object.h"
 
 namespace mtc {
@@ -39,6 +41,23 @@ void refuse_capture(const DeviceStream& current) {
 
 }  // namespace
 
+void use_on(py::handle batch, const DeviceStream& consumer, bool tracked) {
+  const Tree tree = outline_of(batch, py::frozenset(py::tuple()));
+  for (const Node& node : tree.nodes()) {
+    PyObject* object = node.object.ptr();
+    if (node.kind != NodeKind::kObject || is_builtin_scalar(object)) {
+      continue;
+    }
+    if (tracked && is_tensor_or_parameter(object) && has_plain_storage(tensor_of(object))) {
+      if (tensor_of(object).device() == consumer.device->id()) {
+        consumer.device->use_on(tensor_of(object).storage(), consumer.stream);
+      }
+    } else {
+      call(hooks().use_on_current_stream, node.object, py::bool_(tracked), py::bool_(true));
+    }
+  }
+}
+
 Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
            std::shared_ptr<const File> file)
     : tally_(std::move(walk.tally)),
@@ -65,10 +84,11 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
                   .target = start_,
                   .file = std::move(file),
                   .settled = circumstances.settled,
-                  .inference_mode = circumstances.inference_mode,
+                  .inference_mode = c10::InferenceMode::is_enabled(),
                   .in_callers_stream = circumstances.stream_is_idle,
                   .output_memory = std::move(walk.output_memory),
-                  .device_work = std::move(walk.device_work)};
+                  .device_work = std::move(walk.device_work),
+                  .early = std::move(walk.early)};
   request.prefer_callers_pool = request.file || (spec.options.independent && !prefetching);
   if (target.is_host()) {
     Device* current = circumstances.cuda_in_use ? cuda_device_in_use() : nullptr;
@@ -294,20 +314,6 @@ py::object Copy::take() {
   return std::move(result_);
 }
 
-OwnProcessPtr<EarlyBatch> Copy::take_early() {
-  const bool is_ordered =
-      in_callers_stream() || (start_.device->is_host() && transfer_->reached(Phase::kDone));
-  if (!is_ordered || transfer_->failed() || !moved_.empty() || tree_.has_custom_nodes() ||
-      tree_.has_late_work()) {
-    return nullptr;
-  }
-  build();
-  taken_ = true;
-  return OwnProcessPtr<EarlyBatch>(new EarlyBatch(std::move(result_), std::move(results()),
-                                                  std::move(tally_), start_,
-                                                  transfer_->end_in_callers_stream()));
-}
-
 bool Copy::release_sources(bool wait) {
   require_own_process();
   if (wait) {
@@ -321,6 +327,20 @@ bool Copy::release_sources(bool wait) {
   // Their destructors may release the GIL, so the member is emptied first.
   const Sources released = std::exchange(sources_, {});
   return true;
+}
+
+int Copy::traverse(visitproc visit, void* arg) const {
+  for (const Node& node : tree_.nodes()) {
+    Py_VISIT(node.key.ptr());
+    Py_VISIT(node.object.ptr());
+  }
+  for (const auto* objects : {&sources_.tensors, &sources_.arrays, &moved_}) {
+    for (const py::object& object : *objects) {
+      Py_VISIT(object.ptr());
+    }
+  }
+  Py_VISIT(result_.ptr());
+  return 0;
 }
 
 double Copy::background_seconds() const {

@@ -1,17 +1,17 @@
 #pragma once
 
-#include <c10/core/InferenceMode.h>
-
 #include <memory>
 #include <optional>
 
 #include "engine/transfer.h"
-#include "python/early_batch.h"
 #include "python/runtime.h"
 #include "python/spec.h"
 #include "python/walker.h"
 
 namespace mtc {
+
+// Declares that the stream, which is the current one, will use every tensor in the batch.
+void use_on(py::handle batch, const DeviceStream& consumer, bool tracked);
 
 // What a caller knows about one copy, beyond its options.
 struct Circumstances {
@@ -25,8 +25,6 @@ struct Circumstances {
   bool pin_results = false;
   // The result is the batch as it was before a worker packed it.
   bool restore = false;
-  // That of the thread which read the batch.
-  bool inference_mode = c10::InferenceMode::is_enabled();
 };
 
 // The Python side of one transfer: it owns all that needs the GIL to be let go of.
@@ -55,9 +53,6 @@ class Copy : public OwnedByProcess {
   void await_handover();
   // Hands the result over, once. On a GPU, the current stream waits for it and the host does not.
   py::object take();
-  // In its place, straight after the start. Null unless that needs no wait and none of the user's
-  // code, and the copy has not failed.
-  OwnProcessPtr<EarlyBatch> take_early();
 
   // Takes the result, and writes it into `out` on the current stream. get() then returns that.
   void write_to(py::handle out);
@@ -65,10 +60,12 @@ class Copy : public OwnedByProcess {
   // Lets go of the sources if nothing reads them, and says whether it has.
   bool release_sources(bool wait);
 
+  // For the garbage collector, while no other method runs.
+  int traverse(visitproc visit, void* arg) const;
+
+  bool reads_sources() { return transfer_->reads_sources(); }
   bool in_callers_stream() const { return transfer_->in_callers_stream(); }
   Device& target() const { return *start_.device; }
-  const py::object& device() const { return rebuild_for_; }
-  const py::frozenset& exclude() const { return exclude_; }
   const Tally& tally() const { return tally_; }
   // The staging that went on after the constructor.
   double background_seconds() const;

@@ -2,54 +2,16 @@
 
 #include <c10/util/Exception.h>
 
-#include <set>
 #include <stdexcept>
 #include <system_error>
-#include <utility>
-#include <vector>
 
 #include "python/gil.h"
 
 namespace mtc {
-namespace {
 
 void set_error(const py::object& error) {
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.ptr())), error.ptr());
 }
-
-// It counts them as the garbage collector would.
-Py_ssize_t references_from_own_traceback(py::handle error) {
-  const auto first = py::reinterpret_steal<py::object>(PyException_GetTraceback(error.ptr()));
-  if (first.is_none()) {  // Before Python 3.12, a traceback that was cleared is None.
-    return 0;
-  }
-  std::set<PyObject*> frames;
-  for (auto* step = reinterpret_cast<PyTracebackObject*>(first.ptr()); step != nullptr;
-       step = step->tb_next) {
-#if PY_VERSION_HEX < 0x030B0000
-    // Later versions do not visit the variables of a frame that can still run.
-    if (_PyFrameHasCompleted(step->tb_frame) == 0) {
-      continue;
-    }
-#endif
-    frames.insert(reinterpret_cast<PyObject*>(step->tb_frame));
-  }
-  struct Search {
-    PyObject* wanted;
-    Py_ssize_t found;
-  } search{.wanted = error.ptr(), .found = 0};
-  const visitproc visit = [](PyObject* held, void* argument) {
-    auto& state = *static_cast<Search*>(argument);
-    state.found += held == state.wanted ? 1 : 0;
-    return 0;
-  };
-  for (PyObject* frame : frames) {
-    Py_TYPE(frame)->tp_traverse(frame, visit, &search);
-  }
-  return search.found;
-}
-
-}  // namespace
 
 void translate_error(std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
   try {
@@ -85,23 +47,6 @@ py::object exception_of(const std::exception_ptr& error) {
     return py::handle(PyExc_ValueError)(refusal.what());
   } catch (const std::exception& other) {
     return py::handle(PyExc_RuntimeError)(other.what());
-  }
-}
-
-void discard(py::object error) {
-  std::vector<py::object> chain;
-  chain.push_back(std::move(error));
-  while (!chain.empty()) {
-    py::object link = std::move(chain.back());
-    chain.pop_back();
-    if (link && PyExceptionInstance_Check(link.ptr()) &&
-        Py_REFCNT(link.ptr()) == 1 + references_from_own_traceback(link)) {
-      chain.push_back(py::reinterpret_steal<py::object>(PyException_GetCause(link.ptr())));
-      chain.push_back(py::reinterpret_steal<py::object>(PyException_GetContext(link.ptr())));
-      parking_at_exit([&] { PyException_SetTraceback(link.ptr(), Py_None); });
-    }
-    // Both steps can run the destructors of the source's variables.
-    parking_at_exit([&] { Py_XDECREF(link.release().ptr()); });
   }
 }
 

@@ -13,11 +13,8 @@ void translate_error(std::exception_ptr error);
 py::object exception_of(const py::error_already_set& error);
 py::object exception_of(const std::exception_ptr& error);
 
-// Takes the caller's last reference to an error that nobody will receive. Its traceback holds the
-// source's iterator, and so a loader's workers, and often holds the error too. That cycle is broken
-// unless someone else has the error.
-void discard(py::object error);
-
+// Makes it this thread's Python error.
+void set_error(const py::object& error);
 [[noreturn]] void raise(const py::object& error);
 
 // Raises an error that names the place in the batch, with `cause` as its cause.

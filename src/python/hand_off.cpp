@@ -7,7 +7,6 @@
 #include "device/backends.h"
 #include "device/trace.h"
 #include "python/gil.h"
-#include "python/scalars.h"
 #include "python/tensor_object.h"
 #include "sources/block.h"
 
@@ -35,22 +34,6 @@ std::vector<OutlineNode> block_outline(const Tree& tree, py::list& objects) {
                        .object = index_of(node.object)});
   }
   return outline;
-}
-
-// Whether walking or rebuilding the slot's batch may.
-bool runs_python(Slot& slot, const py::list& objects) {
-  const std::span items(PySequence_Fast_ITEMS(objects.ptr()), objects.size());
-  if (std::ranges::all_of(items, is_builtin_scalar)) {
-    return false;
-  }
-  const Mapping& memory = slot.memory();
-  const BlockReader block({memory.data(), static_cast<size_t>(memory.bytes())}, objects.size());
-  return std::ranges::any_of(block.outline(), [&](const OutlineNode& node) {
-    const auto kind = static_cast<NodeKind>(node.kind);
-    const bool is_record = kind == NodeKind::kNamedTuple || kind == NodeKind::kDataclass;
-    return (node.key != kNoObject && !is_builtin_scalar(items[node.key])) ||
-           (has_object(kind) && !is_record && !is_builtin_scalar(items[node.object]));
-  });
 }
 
 }  // namespace
@@ -100,21 +83,11 @@ void pin_slot(Slot& slot, const Spec& spec) {
 Walk walk_slot(std::shared_ptr<Slot> slot, const py::list& objects, const Spec& spec,
                bool move_objects) {
   const Mapping& memory = slot->memory();
-  const BlockReader block({memory.data(), static_cast<size_t>(memory.bytes())}, objects.size());
-  Walk walk = walk_block(block, memory.pinned() ? Origin::kBlock : Origin::kHost, objects, spec,
-                         move_objects);
+  const bool is_readable = memory.pinned() || !spec.destination.device.is_cuda();
+  Walk walk = walk_block(BlockReader(memory.view(), objects.size()),
+                         is_readable ? Origin::kBlock : Origin::kHost, objects, spec, move_objects);
   walk.sources.slot = std::move(slot);
   return walk;
-}
-
-std::function<CopyPtr()> late_copy_of(std::shared_ptr<Slot> slot, const py::list& objects,
-                                      const Spec& spec) {
-  if (spec.casts.has_dtypes() || spec.casts.has_names() || runs_python(*slot, objects)) {
-    return nullptr;
-  }
-  return [slot = std::move(slot), objects, spec, circumstances = Circumstances{.settled = true}] {
-    return CopyPtr(new Copy(walk_slot(slot, objects, spec, true), spec, circumstances));
-  };
 }
 
 }  // namespace mtc

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <vector>
 
@@ -9,6 +8,15 @@
 #include "sources/slot_file.h"
 
 namespace mtc {
+
+// In the trainer: a batch that is still in its slot. Dropping it frees the slot.
+struct Packet {
+  py::object channel;
+  std::shared_ptr<Slot> slot;
+  py::list objects;
+  // Whether its loader would have pinned it.
+  bool pin;
+};
 
 struct PackedBatch {
   std::shared_ptr<Slot> slot;
@@ -28,10 +36,5 @@ void pin_slot(Slot& slot, const Spec& spec);
 
 Walk walk_slot(std::shared_ptr<Slot> slot, const py::list& objects, const Spec& spec,
                bool move_objects);
-
-// Starts the slot's copy later, on any thread, with the result that it would have here and now.
-// Null where that could run Python code, in which a signal handler's error would pass for its own.
-std::function<CopyPtr()> late_copy_of(std::shared_ptr<Slot> slot, const py::list& objects,
-                                      const Spec& spec);
 
 }  // namespace mtc

@@ -8,8 +8,8 @@
 #include "python/file_arrays.h"
 #include "python/gil.h"
 #include "python/hand_off.h"
-#include "python/out.h"
-#include "python/prefetch_bindings.h"
+#include "python/last_steps.h"
+#include "python/queue/bindings.h"
 #include "python/received_memory.h"
 #include "python/record.h"
 #include "python/rows.h"
@@ -83,10 +83,8 @@ void bind_copy(py::module_& module) {
       .def("get", &Copy::get)
       .def("peek", &Copy::peek)
       .def("send", &Copy::send)
-      .def("prepare", &Copy::prepare)
       .def("write_to", &Copy::write_to)
-      .def("take", &Copy::take)
-      .def("release_sources", &Copy::release_sources);
+      .def("take", &Copy::take);
 
   module.def("copy_batch", [](py::handle batch, const Spec& spec, bool background, bool settled,
                               bool cuda_in_use) {
@@ -94,11 +92,7 @@ void bind_copy(py::module_& module) {
         new Copy(walk_batch(batch, spec), spec,
                  {.background = background, .settled = settled, .cuda_in_use = cuda_in_use}));
   });
-  module.def("write_out", [](py::handle batch, py::handle out, const py::object& device,
-                             const py::frozenset& exclude) {
-    return write_out(batch, out, device, exclude,
-                     current_stream_of(device_for(device_of(device.ptr()))));
-  });
+  module.def("apply_last_steps", &apply_last_steps);
   module.def("copy_file", [](int fd, const py::list& arrays, const Spec& spec) {
     return CopyPtr(new Copy(walk_file_arrays(arrays), spec, {.background = false, .settled = true},
                             std::make_shared<File>(fd)));
@@ -124,8 +118,18 @@ void bind_hand_off(py::module_& module) {
   py::class_<Slot, std::shared_ptr<Slot>>(module, "Slot", py::module_local())
       .def("ticket",
            [](const Slot& slot) { return py::make_tuple(slot.ticket().slot, slot.ticket().owner); })
-      .def("hand_over", &Slot::hand_over)
+      .def("hand_over",
+           [](Slot& slot, uint32_t group, uint32_t worker) {
+             slot.hand_over(Maker{.group = group, .worker = worker});
+           })
       .def("pin", &pin_slot);
+
+  py::class_<Packet>(module, "Packet", py::module_local())
+      .def(py::init<py::object, std::shared_ptr<Slot>, py::list, bool>())
+      .def_readonly("channel", &Packet::channel)
+      .def_readonly("slot", &Packet::slot)
+      .def_readonly("objects", &Packet::objects)
+      .def_readonly("pin", &Packet::pin);
 
   py::class_<SlotFile, std::shared_ptr<SlotFile>>(module, "SlotFile", py::module_local())
       .def(py::init<int>())
@@ -147,12 +151,6 @@ void bind_hand_off(py::module_& module) {
         return slot;
       });
 
-  module.def("copy_slot", [](std::shared_ptr<Slot> slot, const py::list& objects, const Spec& spec,
-                             bool pin_results) {
-    return CopyPtr(
-        new Copy(walk_slot(std::move(slot), objects, spec, true), spec,
-                 {.settled = true, .cuda_in_use = pin_results, .pin_results = pin_results}));
-  });
   module.def("unpack_slot", [](std::shared_ptr<Slot> slot, const py::list& objects,
                                const Spec& spec, bool pin_results) {
     const Circumstances circumstances{.background = false,
@@ -203,7 +201,7 @@ PYBIND11_MODULE(_C, module) {
   mtc::bind_spec(module);
   mtc::bind_copy(module);
   mtc::bind_hand_off(module);
-  mtc::bind_prefetch(module);
+  mtc::bind_queue(module);
   mtc::bind_contiguity(module);
   mtc::bind_runtime(module);
 }

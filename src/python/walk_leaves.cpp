@@ -140,7 +140,12 @@ bool Walker::note_plain_download(PyObject* object) {
 
 bool Walker::add_cast(const ArrayView& view, bool row_major) {
   const c10::ScalarType dtype = dtype_for(view.dtype);
-  if (view.origin != Origin::kDevice && can_cast(view.dtype, dtype)) {
+  // A worker's large tensor is uploaded early, as it is. Staging would narrow it only on demand.
+  const bool is_uploaded_whole = view.origin == Origin::kBlock &&
+                                 spec_->destination.device.is_cuda() &&
+                                 std::cmp_less_equal(c10::elementSize(dtype), view.element_size) &&
+                                 byte_count(view.sizes, view.element_size) > kMaxPackedLeafBytes;
+  if (view.origin != Origin::kDevice && can_cast(view.dtype, dtype) && !is_uploaded_whole) {
     shaper_.add_cast(view, dtype, row_major);
     return true;
   }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "engine/device_work.h"
+#include "engine/early_upload.h"
 #include "engine/output_memory.h"
 #include "plan/leaf.h"
 #include "python/spec.h"
@@ -44,6 +45,7 @@ struct Walk {
   LeafList leaves;
   std::shared_ptr<DeviceWork> device_work;
   std::shared_ptr<const OutputMemory> output_memory;
+  std::shared_ptr<EarlyUpload> early;
   Sources sources;
   // The results of the leaves' own `.to()`.
   std::vector<py::object> moved;

@@ -13,8 +13,14 @@ namespace mtc {
 namespace {
 
 struct Header {
+  uint64_t buffers;
   uint64_t nodes;
   uint64_t record_words;
+};
+
+struct BufferRange {
+  uint64_t offset;
+  uint64_t bytes;
 };
 
 // A record is the offset, dtype and rank, then the sizes, then the strides.
@@ -35,6 +41,19 @@ void require(bool holds, const char* flaw) {
   }
 }
 
+Header header_of(std::span<const std::byte> block) {
+  Header header{};
+  require(block.size() >= sizeof(header), "it has no header");
+  std::memcpy(&header, block.data(), sizeof(header));
+  require(header.buffers <= (block.size() - sizeof(header)) / sizeof(BufferRange),
+          "its list of buffers is cut short");
+  return header;
+}
+
+size_t outline_offset(size_t buffers) {
+  return sizeof(Header) + (buffers * sizeof(BufferRange));
+}
+
 }  // namespace
 
 BlockWriter::BlockWriter(std::span<const OutlineNode> outline, const LeafList& leaves,
@@ -42,7 +61,7 @@ BlockWriter::BlockWriter(std::span<const OutlineNode> outline, const LeafList& l
     : outline_(outline),
       leaves_(&leaves),
       layout_(leaves, options),
-      bytes_(static_cast<int64_t>(sizeof(Header) + outline.size_bytes() +
+      bytes_(static_cast<int64_t>(outline_offset(layout_.buffers().size()) + outline.size_bytes() +
                                   (record_words(leaves) * sizeof(int64_t)))) {
   for (const Buffer& buffer : layout_.buffers()) {
     buffer_offsets_.push_back(round_up(bytes_, kBufferAlignment));
@@ -56,10 +75,18 @@ int64_t BlockWriter::offset_of(size_t leaf) const {
 }
 
 void BlockWriter::write(std::byte* block) const {
-  const Header header{.nodes = outline_.size(), .record_words = record_words(*leaves_)};
+  const Header header{.buffers = buffer_offsets_.size(),
+                      .nodes = outline_.size(),
+                      .record_words = record_words(*leaves_)};
   std::memcpy(block, &header, sizeof(header));
-  std::memcpy(block + sizeof(header), outline_.data(), outline_.size_bytes());
-  auto* word = reinterpret_cast<int64_t*>(block + sizeof(header) + outline_.size_bytes());
+  auto* range = reinterpret_cast<BufferRange*>(block + sizeof(header));
+  for (size_t index = 0; index < header.buffers; ++index) {
+    *range++ = {.offset = static_cast<uint64_t>(buffer_offsets_[index]),
+                .bytes = static_cast<uint64_t>(layout_.buffers()[index].bytes)};
+  }
+  std::byte* outline = block + outline_offset(header.buffers);
+  std::memcpy(outline, outline_.data(), outline_.size_bytes());
+  auto* word = reinterpret_cast<int64_t*>(outline + outline_.size_bytes());
   for (size_t index = 0; index < leaves_->size(); ++index) {
     const Leaf& leaf = (*leaves_)[index];
     *word++ = offset_of(index);
@@ -81,11 +108,22 @@ void BlockWriter::write(std::byte* block) const {
   }
 }
 
+std::vector<std::span<const std::byte>> buffers_of(std::span<const std::byte> block) {
+  const Header header = header_of(block);
+  const std::span ranges(reinterpret_cast<const BufferRange*>(block.data() + sizeof(header)),
+                         header.buffers);
+  std::vector<std::span<const std::byte>> buffers;
+  buffers.reserve(ranges.size());
+  for (const auto [offset, bytes] : ranges) {
+    require(offset <= block.size() && bytes <= block.size() - offset, "a buffer lies outside it");
+    buffers.push_back(block.subspan(offset, bytes));
+  }
+  return buffers;
+}
+
 BlockReader::BlockReader(std::span<const std::byte> block, size_t objects) : block_(block) {
-  Header header{};
-  require(block.size() >= sizeof(header), "it has no header");
-  std::memcpy(&header, block.data(), sizeof(header));
-  std::span<const std::byte> rest = block.subspan(sizeof(header));
+  const Header header = header_of(block);
+  std::span<const std::byte> rest = block.subspan(outline_offset(header.buffers));
   require(header.nodes <= rest.size() / sizeof(OutlineNode), "its outline is cut short");
   outline_ = {reinterpret_cast<const OutlineNode*>(rest.data()), header.nodes};
   rest = rest.subspan(outline_.size_bytes());

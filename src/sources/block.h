@@ -12,9 +12,9 @@
 
 namespace mtc {
 
-// A batch as one block of bytes: a header, the outline of its structure, a record for each array,
-// and the arrays, laid out as their buffers on the GPU will be. The block passes between processes
-// of one build and is never stored.
+// A batch as one block of bytes: a header, the range of each buffer, the outline of its structure,
+// a record for each array, and the arrays, laid out as their buffers on the GPU will be. The block
+// passes between processes of one build and is never stored.
 
 enum class NodeKind : uint8_t {
   kTensor,
@@ -74,6 +74,10 @@ class BlockWriter {
   std::vector<int64_t> buffer_offsets_;
   int64_t bytes_ = 0;
 };
+
+// The buffers of a block that is aligned to 16 bytes, in the order of their addresses. Throws
+// std::runtime_error if one lies outside it.
+std::vector<std::span<const std::byte>> buffers_of(std::span<const std::byte> block);
 
 // Checks everything that it reads, and throws std::runtime_error on a block that is not sound.
 class BlockReader {

@@ -29,8 +29,11 @@ Mapping::~Mapping() {
 }
 
 void Mapping::pin(Device& gpu) {
-  gpu.pin(data_, bytes_);
-  pinned_by_ = &gpu;
+  const std::scoped_lock lock(pinning_);
+  if (!pinned()) {
+    gpu.pin(data_, bytes_);
+    pinned_by_ = &gpu;
+  }
 }
 
 }  // namespace mtc

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
+#include <span>
 
 #include "device/device.h"
 
@@ -19,8 +21,9 @@ class Mapping {
   std::byte* data() const { return data_; }
   int64_t offset() const { return offset_; }
   int64_t bytes() const { return bytes_; }
+  std::span<const std::byte> view() const { return {data_, static_cast<size_t>(bytes_)}; }
 
-  // Page-locks the range for as long as it is mapped.
+  // Page-locks the range for as long as it is mapped, unless another thread has.
   void pin(Device& gpu);
   bool pinned() const { return pinned_by_ != nullptr; }
 
@@ -29,6 +32,7 @@ class Mapping {
   int64_t offset_;
   int64_t bytes_;
   int process_;
+  std::mutex pinning_;
   std::atomic<Device*> pinned_by_ = nullptr;
 };
 

@@ -1,5 +1,6 @@
 #include "sources/slot_file.h"
 
+#include <linux/futex.h>
 #include <linux/memfd.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -7,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <climits>
 #include <csignal>
 #include <stdexcept>
 #include <utility>
@@ -20,6 +22,11 @@ struct SlotFile::Entry {
   std::atomic<uint64_t> owner;
   std::atomic<int64_t> offset;
   std::atomic<int64_t> capacity;
+  // See Note [Finished batches]. The number is zero without a mark, and is written last.
+  std::atomic<uint64_t> number;
+  std::atomic<Maker> maker;
+  // An owner word, for the holder of the lease.
+  std::atomic<uint64_t> lessee;
 };
 
 // All zeros is the empty table.
@@ -27,6 +34,9 @@ struct SlotFile::Table {
   std::atomic<uint32_t> slots;
   std::atomic<uint32_t> serial;
   std::atomic<int64_t> used_bytes;
+  std::atomic<uint64_t> last_number;
+  // A futex.
+  std::atomic<uint32_t> announcements;
   // These only steer sizes, so workers may race on them.
   std::atomic<int64_t> takes_in_window;
   std::atomic<int64_t> peak_in_window;
@@ -40,7 +50,7 @@ namespace {
 
 // A multiple of every page size.
 constexpr int64_t kGranule = 64 * kKiB;
-constexpr int64_t kTableBytes = 2 * kGranule;
+constexpr int64_t kTableBytes = 4 * kGranule;
 constexpr int64_t kFirstWindow = 128;
 constexpr uint32_t kMostDoublings = 20;
 
@@ -71,18 +81,42 @@ Slot::~Slot() {
   }
 }
 
-void Slot::hand_over() {
-  if (file_) {
-    // The owner word was last written before the slot was filled. Writing it again releases the
-    // bytes to redeem(), which acquires that word. Arm would otherwise allow a stale read.
-    file_->table().entries.at(ticket_.slot).owner.fetch_add(0, std::memory_order_release);
-    file_.reset();
+void Slot::hand_over(std::optional<Maker> maker) {
+  if (!file_) {
+    return;
   }
+  SlotFile::Entry& entry = file_->table().entries.at(ticket_.slot);
+  if (maker) {
+    entry.maker = *maker;
+    entry.number = ++file_->table().last_number;
+    file_->announce();
+  }
+  // The owner word was last written before the slot was filled. Writing it again releases the
+  // bytes to redeem(), which acquires that word. Arm would otherwise allow a stale read.
+  entry.owner.fetch_add(0, std::memory_order_release);
+  file_.reset();
+}
+
+std::optional<FinishedBatch> Slot::mark() const {
+  return file_->mark_of(ticket_.slot);
 }
 
 Mapping& Slot::memory() {
   if (!memory_) {
     memory_ = file_->map(ticket_.slot);
+  }
+  return *memory_;
+}
+
+SlotLease::~SlotLease() {
+  if (file_->process_ == getpid()) {
+    file_->table().entries.at(slot_).lessee = 0;
+  }
+}
+
+Mapping& SlotLease::memory() {
+  if (!memory_) {
+    memory_ = file_->map(slot_);
   }
   return *memory_;
 }
@@ -99,6 +133,7 @@ int SlotFile::create() {
 SlotFile::SlotFile(int fd)
     : fd_(fd), process_(getpid()), header_(commit(fd_.get(), 0, kTableBytes), 0, kTableBytes) {
   static_assert(sizeof(Table) <= kTableBytes);
+  static_assert(std::atomic<Maker>::is_always_lock_free);
 }
 
 SlotFile::Table& SlotFile::table() const {
@@ -115,10 +150,16 @@ std::unique_ptr<Slot> SlotFile::take_free(Suits suits) {
   for (uint32_t slot = 0; slot < slots; ++slot) {
     Entry& entry = table().entries.at(slot);
     uint64_t owner = entry.owner.load();
-    if (suits(slot, entry, owner) && is_vacant(owner)) {
-      const Ticket ticket{.slot = slot, .owner = new_owner()};
-      if (entry.owner.compare_exchange_strong(owner, ticket.owner)) {
-        return std::make_unique<Slot>(shared_from_this(), ticket);
+    if (!suits(slot, entry, owner) || !is_vacant(owner) || !is_vacant(entry.lessee)) {
+      continue;
+    }
+    const Ticket ticket{.slot = slot, .owner = new_owner()};
+    if (entry.owner.compare_exchange_strong(owner, ticket.owner)) {
+      auto taken = std::make_unique<Slot>(shared_from_this(), ticket);
+      // lease() writes and reads these two in the other order, so one of the two calls gives way.
+      entry.number = 0;
+      if (is_vacant(entry.lessee)) {
+        return taken;
       }
     }
   }
@@ -224,6 +265,46 @@ std::unique_ptr<Slot> SlotFile::redeem(Ticket ticket) {
   return std::make_unique<Slot>(shared_from_this(), ours);
 }
 
+std::optional<FinishedBatch> SlotFile::mark_of(uint32_t slot) const {
+  const Entry& entry = table().entries.at(slot);
+  const FinishedBatch batch{.slot = slot, .number = entry.number, .maker = entry.maker};
+  return batch.number == 0 ? std::nullopt : std::optional(batch);
+}
+
+std::vector<FinishedBatch> SlotFile::finished() const {
+  std::vector<FinishedBatch> batches;
+  const uint32_t slots = std::min(table().slots.load(), kMaxSlots);
+  for (uint32_t slot = 0; slot < slots; ++slot) {
+    if (const std::optional<FinishedBatch> batch = mark_of(slot)) {
+      batches.push_back(*batch);
+    }
+  }
+  return batches;
+}
+
+std::unique_ptr<SlotLease> SlotFile::lease(const FinishedBatch& batch) {
+  Entry& entry = table().entries.at(batch.slot);
+  uint64_t lessee = entry.lessee;
+  if (!is_vacant(lessee) || !entry.lessee.compare_exchange_strong(lessee, new_owner())) {
+    return nullptr;
+  }
+  auto lease = std::make_unique<SlotLease>(shared_from_this(), batch.slot);
+  return entry.number == batch.number ? std::move(lease) : nullptr;
+}
+
+uint32_t SlotFile::announcements() const {
+  return table().announcements;
+}
+
+void SlotFile::announce() {
+  ++table().announcements;
+  syscall(SYS_futex, &table().announcements, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+void SlotFile::await_announcement(uint32_t seen) const {
+  syscall(SYS_futex, &table().announcements, FUTEX_WAIT, seen, nullptr, nullptr, 0);
+}
+
 std::shared_ptr<Mapping> SlotFile::map(uint32_t slot) {
   const Entry& entry = table().entries.at(slot);
   std::shared_ptr<Mapping> stale;  // Unlocking is slow, so it outlives the lock.
@@ -244,8 +325,10 @@ bool SlotFile::has_mapped(uint32_t slot) const {
 }
 
 void SlotFile::free(Ticket ticket) {
-  if (process_ == getpid()) {
-    table().entries.at(ticket.slot).owner.compare_exchange_strong(ticket.owner, 0);
+  Entry& entry = table().entries.at(ticket.slot);
+  if (process_ == getpid() && entry.owner == ticket.owner) {
+    entry.number = 0;
+    entry.owner = 0;
   }
 }
 

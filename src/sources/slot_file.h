@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "sources/descriptor.h"
@@ -22,9 +23,29 @@ namespace mtc {
 // A slot that is far larger than any recent batch is taken first, and shrinks. Each time that a
 // slot has to grow back, "recent" doubles, so sizes that alternate soon stop moving slots.
 
+// Note [Finished batches]
+// As a worker hands a slot over, it marks the slot with a number that no other batch of the file
+// ever gets. The mark lasts until the slot is freed or taken again. A trainer may lease a marked
+// slot, to read it before the ticket has come. No worker takes a leased slot, whoever owns it.
+
 struct Ticket {
   uint32_t slot;
   uint64_t owner;
+};
+
+// The DataLoader worker that has filled a slot.
+struct alignas(uint64_t) Maker {
+  // Tells apart the sets of workers that share a file, such as those of two epochs.
+  uint32_t group;
+  uint32_t worker;
+};
+
+// See Note [Finished batches].
+struct FinishedBatch {
+  uint32_t slot;
+  // It counts from 1, in the order in which the batches were finished.
+  uint64_t number;
+  Maker maker;
 };
 
 class SlotFile;
@@ -40,12 +61,32 @@ class Slot {
   // Maps the slot if this process has not yet.
   Mapping& memory();
   Ticket ticket() const { return ticket_; }
-  // Leaves the slot to whoever gets the ticket.
-  void hand_over();
+  const std::shared_ptr<SlotFile>& file() const { return file_; }
+  // Leaves the slot to whoever gets the ticket. With a maker, it marks the batch as finished.
+  void hand_over(std::optional<Maker> maker = std::nullopt);
+  // For a trainer: the mark that came with the ticket, if there was one.
+  std::optional<FinishedBatch> mark() const;
 
  private:
   std::shared_ptr<SlotFile> file_;
   Ticket ticket_;
+  std::shared_ptr<Mapping> memory_;
+};
+
+// Keeps a finished batch in its slot, without owning the slot.
+class SlotLease {
+ public:
+  SlotLease(std::shared_ptr<SlotFile> file, uint32_t slot) : file_(std::move(file)), slot_(slot) {}
+  ~SlotLease();
+  SlotLease(const SlotLease&) = delete;
+  SlotLease& operator=(const SlotLease&) = delete;
+
+  // The same mapping that the slot's Slot gets.
+  Mapping& memory();
+
+ private:
+  std::shared_ptr<SlotFile> file_;
+  uint32_t slot_;
   std::shared_ptr<Mapping> memory_;
 };
 
@@ -65,6 +106,17 @@ class SlotFile : public std::enable_shared_from_this<SlotFile> {
   // For a trainer.
   std::unique_ptr<Slot> redeem(Ticket ticket);
 
+  // The batches that are marked just now.
+  std::vector<FinishedBatch> finished() const;
+  // Null if the batch has left its slot, or is leased already.
+  std::unique_ptr<SlotLease> lease(const FinishedBatch& batch);
+
+  // A count that grows with each mark and each call of announce(), in any process.
+  uint32_t announcements() const;
+  void announce();
+  // Sleeps for as long as the count is `seen`. It may return early.
+  void await_announcement(uint32_t seen) const;
+
   // Gives the memory of every free slot back to the system, whoever else holds the file.
   void trim();
 
@@ -77,6 +129,7 @@ class SlotFile : public std::enable_shared_from_this<SlotFile> {
 
  private:
   friend class Slot;
+  friend class SlotLease;
   struct Entry;
   struct Table;
 
@@ -84,6 +137,7 @@ class SlotFile : public std::enable_shared_from_this<SlotFile> {
   uint64_t new_owner();
   template <typename Suits>
   std::unique_ptr<Slot> take_free(Suits suits);
+  std::optional<FinishedBatch> mark_of(uint32_t slot) const;
   int64_t note_demand(int64_t bytes);
   void empty(Entry& entry);
   void resize(Entry& entry, int64_t bytes);

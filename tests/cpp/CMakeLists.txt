@@ -11,6 +11,7 @@ add_executable(mtc_tests
   callers_stream_test.cpp
   cast_test.cpp
   download_test.cpp
+  early_upload_test.cpp
   failure_test.cpp
   fake_gpu.cpp
   flow_test.cpp

@@ -69,6 +69,9 @@ TEST_F(BlockTest, FuzzedBlocksAreRefusedOrLieInsideTheirMemory) {
     damaged.resize(random() % 8 == 0 ? random() % damaged.size() : damaged.size());
     damaged.shrink_to_fit();
     try {
+      for (const std::span<const std::byte> buffer : buffers_of(damaged)) {
+        ASSERT_LE(std::ssize(buffer), damaged.data() + damaged.size() - buffer.data());
+      }
       const LeafList leaves = read_all(damaged);
       for (const Leaf& leaf : leaves) {
         ASSERT_LE(leaf.bytes, damaged.data() + damaged.size() - leaf.data);

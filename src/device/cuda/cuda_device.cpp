@@ -42,7 +42,7 @@ class CudaDevice final : public Device {
  public:
   explicit CudaDevice(c10::DeviceIndex index)
       : index_(index),
-        lanes_{new_stream(index), new_stream(index), new_stream(index)},
+        lanes_{new_stream(index), new_stream(index)},
         kernels_read_staging_(can_read_staging_memory(index)) {}
 
   c10::Device id() const override { return {c10::kCUDA, index_}; }
@@ -190,7 +190,7 @@ class CudaDevice final : public Device {
   }
 
   c10::DeviceIndex index_;
-  std::array<c10::Stream, 3> lanes_;
+  std::array<c10::Stream, 2> lanes_;
   bool kernels_read_staging_;
   EventCache events_{cudaEventDisableTiming};
   EventCache timed_events_{cudaEventDefault};

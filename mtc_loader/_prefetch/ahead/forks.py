@@ -1,0 +1,106 @@
+"""Keeps a fork apart from work on the other side of a prefetcher.
+
+A child inherits every lock as it is, and a worker begins by seeding its random generators. Without
+a prefetcher, the source and the training step take turns, so neither holds a lock while the other
+forks. These hooks restore that, but wait no longer than PATIENCE. The locks of the global
+generators are safe even then.
+"""
+
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.random.mtrand import get_bit_generator
+
+from ..._extension import _C
+from .disposal import PATIENCE
+
+_LONGEST_NUMPY_CALL = 60.0
+
+
+@dataclass(eq=False)
+class Pulls:
+    """What one reader's thread is doing."""
+
+    queue: "weakref.ref[_C.BatchQueue]"
+    source_id: int
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+    #: Held during a pull.
+    lock: Any = field(default_factory=threading.Lock)
+    began: float = 0.0
+
+    def is_wanted(self) -> bool:
+        """False once the thread has been told to leave."""
+        return (queue := self.queue()) is not None and queue.is_read_by_thread
+
+    def is_awaited(self) -> bool:
+        return (queue := self.queue()) is not None and queue.is_starved
+
+
+class _Held(threading.local):
+    def __init__(self) -> None:
+        self.locks: list[Any] = []
+
+
+_RUNNING: set[Pulls] = set()
+_held = _Held()
+
+
+@contextlib.contextmanager
+def reading(queue: "weakref.ref[_C.BatchQueue]", source_id: int) -> Iterator[Pulls]:
+    pulls = Pulls(queue, source_id)
+    _RUNNING.add(pulls)
+    try:
+        yield pulls
+    finally:
+        _RUNNING.discard(pulls)
+
+
+def join_readers_of(iterable: object) -> None:
+    """Waits for the threads that were left behind in it."""
+    for pulls in _RUNNING.copy():
+        if pulls.source_id == id(iterable) and not _is_mine(pulls):
+            while pulls in _RUNNING and not pulls.is_wanted():
+                pulls.thread.join(0.1)
+
+
+def _is_mine(pulls: Pulls) -> bool:
+    return pulls.thread is threading.current_thread()
+
+
+def _before_fork() -> None:
+    running = _RUNNING.copy()
+    for own in filter(_is_mine, running):
+        deadline = time.monotonic() + PATIENCE
+        while own.is_wanted() and not own.is_awaited() and time.monotonic() < deadline:
+            time.sleep(0.001)
+    for other in running:
+        if not _is_mine(other):
+            _hold(other.lock, other.began + PATIENCE - time.monotonic())
+    if running:
+        _hold(get_bit_generator().lock, _LONGEST_NUMPY_CALL)
+
+
+def _hold(lock: Any, seconds: float) -> None:
+    if lock.acquire(timeout=max(seconds, 0)):
+        _held.locks.append(lock)
+
+
+def _after_fork() -> None:
+    while _held.locks:
+        _held.locks.pop().release()
+
+
+def _in_child() -> None:
+    _after_fork()
+    if _RUNNING:
+        _C.unlock_default_generator()
+        _RUNNING.clear()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -1,0 +1,52 @@
+"""The iterators that a prefetcher hands to its consumer."""
+
+import itertools
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import Self
+
+from .._extension import _C
+from .ahead import ReadAhead
+
+if TYPE_CHECKING:
+    from .pipeline import Pipeline
+
+    _Map = map[Any]
+else:
+    _Map = map
+
+
+class PassIterator(_Map):
+    """Delivers the batches of one queue.
+
+    It is a `map` so that its `next()` runs no Python, in which Ctrl-C could lose a batch. A pass
+    that is read on demand has no other owner, so a `break` drops the source's iterator at once.
+    """
+
+    queue: _C.BatchQueue
+    pipeline: "Pipeline"
+    hold: "Hold | None" = None
+
+    def __new__(cls, queue: _C.BatchQueue, pipeline: "Pipeline") -> Self:
+        self = super().__new__(cls, next, itertools.repeat(queue))
+        self.queue, self.pipeline = queue, pipeline
+        return self
+
+    def __len__(self) -> int:
+        return len(self.pipeline.source.iterable)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class Hold:
+    """A consumer's hold on a pass that reads ahead. The reader has none, so a `break` stops it."""
+
+    def __init__(self, read_ahead: ReadAhead) -> None:
+        self._read_ahead = read_ahead
+        read_ahead.holds += 1
+
+    def __del__(self) -> None:
+        self._read_ahead.holds -= 1
+        if self._read_ahead.holds == 0:
+            self._read_ahead.leave()

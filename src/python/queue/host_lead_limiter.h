@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+#include "device/backoff.h"
+#include "device/device.h"
+
+namespace mtc {
+
+// Keeps the host from running far ahead of a step that never synchronises. A batch's memory is
+// reused only once the GPU has run its step, so every batch of lead would hold one more.
+class HostLeadLimiter {
+ public:
+  HostLeadLimiter() = default;
+  // Leaks its event in a forked child, which must not call CUDA.
+  ~HostLeadLimiter();
+  HostLeadLimiter(const HostLeadLimiter&) = delete;
+  HostLeadLimiter& operator=(const HostLeadLimiter&) = delete;
+
+  // Before a delivery: waits for the step before the last, so the last keeps the GPU busy. Returns
+  // how long that took. It can be repeated after an interrupt.
+  Clock::duration hold_back(const DeviceStream& consumer);
+  void count_delivery(int64_t bytes) { bytes_since_mark_ += bytes; }
+
+ private:
+  int generation_ = 0;
+  int64_t bytes_since_mark_ = 0;
+  EventPtr mark_;
+};
+
+}  // namespace mtc
