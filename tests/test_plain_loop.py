@@ -136,7 +136,8 @@ def sum_on_rank(rank, store):
         sums = [dist.all_reduce(batch) or (batch.item(), readers()) for batch in prefetcher]
         assert sums == [(200.0 * index, []) for index in range(4)]
         assert prefetcher.stats().untried_options == ("background=True",)
-    assert next(iter(prefetcher := Prefetcher(itertools.count(), "cpu", background=True))) == 0
+    prefetcher = Prefetcher(itertools.count(), "cpu", background=True)
+    assert next(iter(prefetcher)) == 0
     assert "a thread of ours" in prefetcher.stats().read_plan
     dist.destroy_process_group()
 
