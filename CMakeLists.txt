@@ -127,7 +127,7 @@ if(MTC_EXTENSION)
     src/python/walker.cpp)
   # The walk calls across files for every leaf.
   set_target_properties(mtc_core _C PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${MTC_LTO})
-  target_link_libraries(_C PRIVATE mtc_core ${torch_python_LIBRARY})
+  target_link_libraries(_C PRIVATE mtc_core ${torch_python_LIBRARY} ${shm_LIBRARY})
   # torch's libraries are loaded before ours, so the only path that we need is our own folder.
   set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN")
   install(TARGETS _C LIBRARY DESTINATION .)

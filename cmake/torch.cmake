@@ -7,6 +7,7 @@ macro(mtc_find_torch_library name)
 endmacro()
 
 mtc_find_torch_library(c10)
+mtc_find_torch_library(shm)
 mtc_find_torch_library(torch_cpu)
 mtc_find_torch_library(torch_python)
 

@@ -10,6 +10,7 @@ import inspect
 import multiprocessing
 import pickle
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
@@ -23,6 +24,7 @@ _LOOP_KINDS = ("fit", "evaluation", "prediction")
 _NEEDS_SAMPLER = "_requires_distributed_sampler"
 # The methods of a loader's iterator that see a batch. One without workers has the first two.
 _RECEIVERS = ("__next__", "_next_data", "_process_data", "_get_data", "_try_get_data")
+_DELIVER = "_process_data"
 _MISSING: Any = object()
 
 
@@ -269,10 +271,33 @@ def kept_iterator(loader: object) -> Any:
     return _find(loader, "_iterator")
 
 
-def wrap_worker_queue(iterator: Any, wrapper: type) -> None:
-    """For one that has `Workers`: puts `wrapper(queue)` around the queue of its results, once."""
-    if not isinstance(iterator._data_queue, wrapper):
-        iterator._data_queue = wrapper(iterator._data_queue)
+class _Delivery:
+    """Takes the place of `_process_data`, through which an iterator over workers delivers."""
+
+    def __init__(self, iterator: Any, change: Callable[[Any], Any]) -> None:
+        self._iterator = weakref.ref(iterator)  # A cycle would keep the workers past a `break`.
+        self._change = change
+        self.users_hook = vars(iterator).get(_DELIVER)
+
+    def __call__(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.users_hook is not None:
+            return self.users_hook(self._change(batch), *args, **kwargs)
+        iterator = self._iterator()
+        return _find(type(iterator), _DELIVER)(iterator, self._change(batch), *args, **kwargs)
+
+
+def change_deliveries(iterator: object, change: Callable[[Any], Any]) -> None:
+    """Has an iterator over workers deliver `change(batch)`. A second call does nothing."""
+    if is_worker_iterator(iterator) and type(vars(iterator).get(_DELIVER)) is not _Delivery:
+        vars(iterator)[_DELIVER] = _Delivery(iterator, change)
+
+
+def error_for_delivery() -> Any:
+    """The error being handled, in the form that a loader raises in its batch's place."""
+    wrapper = _find(torch.utils.data, "_utils.worker.ExceptionWrapper")
+    if wrapper is None:
+        raise
+    return wrapper(where="while pinning a batch")
 
 
 def _are_unpatched(cls: Any, names: tuple[str, ...]) -> bool:
@@ -285,7 +310,8 @@ def hands_on_unread(iterator: object) -> bool:
     """Whether it is a loader's own iterator, and nobody has hooked a method that sees a batch."""
     names = _RECEIVERS if is_worker_iterator(iterator) else _RECEIVERS[:2]
     is_stock = is_loaders_iterator(iterator) and _are_unpatched(type(iterator), names)
-    return is_stock and vars(iterator).keys().isdisjoint(names)
+    hooks = [vars(iterator)[name] for name in names if name in vars(iterator)] if is_stock else []
+    return is_stock and all(type(x) is _Delivery and x.users_hook is None for x in hooks)
 
 
 def worker_iterators_are_stock() -> bool:
@@ -307,9 +333,7 @@ class Workers(NamedTuple):
 def stateful_workers(iterator: object) -> Workers | None:
     is_known = type(iterator) is loaded(_STATEFUL_LOADER, "_StatefulMultiProcessingDataLoaderIter")
     if not (
-        is_known
-        and workers_are_processes(iterator)
-        and _has(iterator, "_index_queues", "_data_queue")
+        is_known and workers_are_processes(iterator) and _has(iterator, "_index_queues", _DELIVER)
     ):
         return None
     paths = ("_workers", "_index_queues", "_pin_memory_thread")

@@ -137,6 +137,7 @@ def stateful_loader(world, workers):
 
 
 def nodes_loader(world, workers):
+    world.faults.clear()  # It resumes by reading, and would meet them in iter().
     nodes = library("torchdata.nodes")
     return nodes.Loader(nodes.IterableWrapper(loader(world, workers, dataset=Indexed(world))))
 

@@ -165,7 +165,7 @@ def test_an_error_passes_from_workers_that_were_joined(device):
     assert prefetcher.stats().worker_batches == 1
 
 
-@pytest.mark.parametrize("name", ["_index_queues", "_data_queue"])
+@pytest.mark.parametrize("name", ["_index_queues", "_process_data"])
 def test_started_workers_without_a_private_name(take_away, name):
     loader = library("torchdata.stateful_dataloader").StatefulDataLoader(range(5), num_workers=1)
     loader.state_dict()
@@ -203,3 +203,11 @@ def test_an_epoch_that_ends_early_is_no_loss_with_their_samplers(device):
             for _ in prefetcher:
                 time.sleep(0.1)
                 break
+
+
+def test_closing_the_prefetcher_ends_the_loop_but_not_the_epoch(device):
+    loader = accelerator_for(device).prepare(DataLoader(range(10)))
+    with Prefetcher(loader) as prefetcher:
+        batches = iter(prefetcher)
+        next(batches)
+    assert (list(batches), loader.end_of_dataloader, loader.iteration) == ([], False, 0)

@@ -10,7 +10,7 @@ import weakref
 import pytest
 import torch
 from stalling import Stalls
-from support import eventually, numbered, numbers, readers, reading_ahead, worker_loader
+from support import eventually, library, numbered, numbers, readers, reading_ahead, worker_loader
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 both_modes = pytest.mark.parametrize("background", [True, False])
@@ -348,3 +348,42 @@ def test_a_loop_is_whole_when_another_thread_collects_the_last_iterator(backgrou
         gc.enable()
     collector.join()
     assert numbers(itertools.islice(batches, 3)) == numbers(itertools.islice(Rewinds(), 3))
+
+
+class Pools:
+    """A batch sampler that draws several batches' rows at once."""
+
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __len__(self):
+        return len(self.sampler) // 2
+
+    def __iter__(self):
+        rows = iter(self.sampler)
+        while pool := sorted(itertools.islice(rows, 8)):
+            yield from (pool[at : at + 2] for at in range(0, len(pool), 2))
+
+
+def pooling_loader(sampler):
+    return DataLoader(sampler.data_source, batch_sampler=Pools(sampler))
+
+
+def resumed_loader(sampler):
+    cls = library("torchdata.stateful_dataloader").StatefulDataLoader
+    first, second = (cls(sampler.data_source, 2, sampler=sampler) for _ in range(2))
+    list(itertools.islice(first, 2))
+    second.load_state_dict(first.state_dict())
+    return second
+
+
+@pytest.mark.parametrize("make", [pooling_loader, resumed_loader])
+def test_a_generator_is_left_alone_where_the_last_draw_comes_before_the_length(make):
+    def second_epoch(wrap, taken):
+        loader = wrap(make(RandomSampler(range(21), generator=torch.Generator().manual_seed(0))))
+        list(itertools.islice(loader, taken))
+        return [batch.tolist() for batch in loader]
+
+    for taken in (7, 8):
+        ours = second_epoch(lambda loader: reading_ahead(loader, "cpu"), taken)
+        assert ours == second_epoch(lambda loader: loader, taken)

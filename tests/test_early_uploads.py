@@ -258,3 +258,23 @@ def test_a_step_that_never_synchronises_holds_depth_plus_three_batches(depth):
         assert prefetcher.stats().early_batches > 0
     """
     run_script(script, "cuda:0")
+
+
+@pytest.mark.parametrize("is_stateful", [False, True])
+def test_a_plain_loop_gets_the_batch_that_a_prefetcher_received_out_of_turn(device, is_stateful):
+    class Overtaken:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            if index == 0:
+                eventually(lambda: made.value)
+            elif index == 3:
+                made.value = 1
+            return torch.tensor(index)
+
+    made = multiprocessing.RawValue("b", 0)
+    cls = library("torchdata.stateful_dataloader").StatefulDataLoader if is_stateful else DataLoader
+    loader = cls(Overtaken(), num_workers=2, persistent_workers=True)
+    pairs = zip(Prefetcher(loader, device), loader, strict=True)
+    assert numbers(itertools.chain(*pairs)) == [0, 1, 2, 3]

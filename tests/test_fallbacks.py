@@ -180,13 +180,12 @@ def seen_in_fit(wrap=lambda loader: loader, callbacks=()):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", [*NEEDED_HOOKS, "_iterator"])
+@pytest.mark.parametrize("name", NEEDED_HOOKS)
 def test_the_callback(take_away, recwarn, name):
     callback = pytest.importorskip("mtc_loader.lightning").PrefetchCallback()
     take_away(name)
     assert seen_in_fit(callbacks=[callback]) == seen_in_fit()
-    stood_aside = any("stands aside" in str(warning.message) for warning in recwarn)
-    assert stood_aside == (name in NEEDED_HOOKS)
+    assert any("stands aside" in str(warning.message) for warning in recwarn)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -92,5 +92,5 @@ def test_nothing_looks_at_frames_or_bytecode(word):
 
 
 def test_the_prefetch_package_names_no_framework():
-    text = " ".join(path.read_text() for path in (PACKAGE / "_prefetch").glob("*.py")).lower()
+    text = " ".join(path.read_text() for path in (PACKAGE / "_prefetch").rglob("*.py")).lower()
     assert not [name for name in ("lightning", "accelerate", "fabric", "monai") if name in text]

@@ -54,3 +54,26 @@ def test_a_batch_with_nothing_to_pack_is_still_pinned():
     loader = worker_loader([{"kept": torch.ones(2)}], pin_memory=True)
     (batch,) = Prefetcher(loader, "cuda", exclude=["kept"])
     assert batch["kept"].is_pinned()
+
+
+class Unpinnable:
+    def __init__(self, rows):
+        (self.row,) = rows
+
+    def pin_memory(self):
+        if self.row == 1:
+            raise KeyError(self.row)
+        return self
+
+
+def test_an_error_of_pinning_comes_in_its_place_and_the_loader_goes_on():
+    class Wrapping(DataLoader):
+        def __iter__(self):
+            return map(lambda batch: batch, super().__iter__())  # noqa: C417
+
+    loader = Wrapping(range(3), num_workers=1, pin_memory=True, collate_fn=Unpinnable, timeout=60)
+    batches = iter(Prefetcher(loader, "cuda"))
+    assert next(batches).row == 0
+    with pytest.raises(KeyError):
+        next(batches)
+    assert next(batches).row == 2

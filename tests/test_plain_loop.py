@@ -148,3 +148,54 @@ def test_a_collective_in_the_source_keeps_its_place_among_the_steps(tmp_path):
         store = "{tmp_path}/store"
         torch.multiprocessing.start_processes(sum_on_rank, (store,), 2, start_method="fork")
     """)
+
+
+@pytest.mark.parametrize("depth", [None, 2])
+def test_an_error_keeps_its_context_in_a_loop_that_handles_another(depth):
+    def batches():
+        try:
+            yield {}["root cause"]
+        except KeyError:
+            raise ValueError  # noqa: B904
+
+    try:
+        raise OSError
+    except OSError:
+        with pytest.raises(ValueError) as raised:  # noqa: PT011
+            list(Prefetcher(batches(), "cpu", depth=depth))
+    assert type(raised.value.__context__) is KeyError
+
+
+def test_listing_an_iterator_does_not_ask_the_source_for_its_length():
+    class Unsized:
+        def __len__(self):
+            raise NotImplementedError
+
+        def __iter__(self):
+            yield from range(3)
+
+    assert list(iter(Prefetcher(Unsized(), "cpu"))) == [0, 1, 2]
+    assert len(iter(Prefetcher(DataLoader(range(5), 2), "cpu"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("start", "strategy"),
+    [("fork", "file_descriptor"), ("fork", "file_system"), ("spawn", "file_descriptor")],
+)
+def test_rows_in_the_datasets_shared_memory_show_what_the_step_has_written(device, start, strategy):
+    script = f"""
+        from test_plain_loop import rows_and_stack
+        torch.multiprocessing.set_sharing_strategy("{strategy}")
+        table = torch.zeros(6, 4).share_memory_()
+        options = dict(collate_fn=rows_and_stack, multiprocessing_context="{start}")
+        prefetcher = Prefetcher(DataLoader(table, num_workers=1, **options), device)
+        for step, (rows, stack) in enumerate(prefetcher):
+            assert rows[0].tolist() == [step] * 4
+            table += 1
+        assert prefetcher.stats().worker_batches == 6  # The stack is the worker's own.
+    """
+    run_script(script, device)
+
+
+def rows_and_stack(rows):
+    return rows, torch.utils.data.default_collate(rows)

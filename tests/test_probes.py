@@ -1,7 +1,6 @@
 """A private name that is there, but is not what we know, takes the plain route."""
 
 import itertools
-import multiprocessing.queues
 import threading
 
 import pytest
@@ -71,14 +70,6 @@ def test_workers_that_are_threads_do_not_count_as_processes(monkeypatch):
     assert not _compat.workers_are_processes(iterator)
 
 
-def test_only_the_stock_queues_pipe_is_polled():
-    class Buffering(multiprocessing.queues.Queue):
-        pass
-
-    assert _compat.pipe_of(multiprocessing.Queue()) is not None
-    assert _compat.pipe_of(Buffering(ctx=multiprocessing.get_context())) is None
-
-
 def test_a_subclass_of_the_fetcher_is_not_passed_by():
     iterator = iter(DataLoader(TABLE, 2))
 
@@ -124,6 +115,7 @@ def test_indices_that_are_not_the_fresh_ones_of_the_sampler_are_kept(change):
 
 
 def test_a_shuffled_table_is_shuffled_once_an_epoch(monkeypatch):
+    list(Prefetcher(DataLoader(TABLE, 2, shuffle=True), "cpu"))  # The first also runs the trials.
     shuffles, randperm = [], torch.randperm
     monkeypatch.setattr(torch, "randperm", lambda *a, **k: shuffles.append(1) or randperm(*a, **k))
     list(Prefetcher(DataLoader(TABLE, 2, shuffle=True), "cpu"))

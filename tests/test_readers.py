@@ -68,25 +68,23 @@ def test_a_source_with_a_state_is_not_used_during_a_pull(patience, use, seconds)
     assert not source.overlapped
 
 
-class BlockingIterator(Blocks):
-    __next__ = Blocks.pull
-
-    def __iter__(self):
-        return self
-
-
-@pytest.mark.parametrize(
-    ("blocks", "other"), [(Blocks, None), (BlockingIterator, None), (Blocks, Exclusive)]
-)
-def test_a_reader_that_was_left_behind_holds_up_no_loop_that_it_cannot_harm(
-    patience, blocks, other
-):
+def test_a_reader_that_was_left_behind_holds_up_no_loop_over_another_source(patience):
     patience(0)
-    source = blocks()
+    source = Blocks()
     blocked_loop(reading_ahead(source, "cpu", continues=False), source)
-    iter(reading_ahead(other() if other else source, "cpu", continues=False))
+    iter(reading_ahead(Blocks(), "cpu", continues=False))
     assert source.is_inside
     source.released.set()
+
+
+def test_a_reader_that_was_left_behind_takes_nothing_from_the_next_loop(patience):
+    patience(0)
+    source = Blocks()
+    blocked_loop(reading_ahead(source, "cpu", continues=False), source)
+    source.release_soon()
+    batches = iter(reading_ahead(source, "cpu", continues=False))
+    assert not source.is_inside
+    assert list(itertools.islice(batches, 3)) == [2, 3, 4]
 
 
 def test_a_break_waits_for_a_pull_that_ends_soon(patience):

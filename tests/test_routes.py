@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from support import MIB, assert_same, send, stall, storage_of, worker_loader
-from torch.utils.data import DataLoader
 
 from mtc_loader import _C, Prefetcher, register_container, start_copy
 
@@ -178,7 +177,7 @@ class Busy:
 
 
 def test_stats_blames_the_gil_though_the_consumer_never_waits():
-    prefetcher = Prefetcher(iter([Busy()] * 20), "cpu")
+    prefetcher = Prefetcher(iter([Busy()] * 20), "cpu", depth=2)
     for _ in prefetcher:
         time.sleep(0.03)
     stats = prefetcher.stats()
@@ -186,14 +185,9 @@ def test_stats_blames_the_gil_though_the_consumer_never_waits():
     assert "the GIL" in str(dataclasses.replace(stats, wait_seconds=0))
 
 
-def test_stats_does_not_blame_the_gil_for_a_sampler_that_sleeps():
-    def indices():
-        for index in range(20):
-            time.sleep(0.05)
-            yield index
-
-    prefetcher = Prefetcher(DataLoader(range(20), sampler=indices(), num_workers=1), "cpu")
-    assert len([batch for batch in prefetcher]) == 20  # noqa: C416  list() would ask for a length.
+def test_stats_does_not_blame_the_gil_for_a_source_that_sleeps():
+    prefetcher = Prefetcher((time.sleep(0.05) for _ in range(10)), "cpu", depth=2)
+    assert len(list(prefetcher)) == 10
     stats = prefetcher.stats()
     assert stats.gil_seconds < stats.source_seconds / 2
 

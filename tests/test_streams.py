@@ -232,12 +232,17 @@ def test_a_step_that_never_synchronises_holds_depth_plus_three_batches(backgroun
             sums.append(batch[:9].sum())
         assert torch.cuda.max_memory_reserved() <= (2 + 3.5) * batch.nbytes
         assert torch.stack(sums).tolist() == [9 * k for k in range(40)]
-        stats = prefetcher.stats()
-        # The wait for the GPU is not blamed on the data.
-        assert stats.consumer_seconds > 0.5
-        assert stats.wait_seconds < stats.source_seconds + stats.staging_seconds + 0.5
     """
     run_script(script, "cuda:0")
+
+
+def test_the_wait_for_the_gpu_to_catch_up_counts_as_the_step():
+    batches = iter(prefetcher := Prefetcher([torch.ones(MIB)] * 4, "cuda"))
+    next(batches)
+    stalled = stall(milliseconds=1000)
+    assert len([next(batches), next(batches)]) == 2
+    assert stalled.query()
+    assert prefetcher.stats().consumer_seconds > 0.5
 
 
 def test_next_does_not_wait_for_a_workers_slot_to_be_read():

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import itertools
 import random
+import threading
 import time
 
 import numpy as np
@@ -298,3 +299,21 @@ def test_a_record_that_changes_as_it_is_unpickled_arrives_changed():
     loader = worker_loader([Revived(torch.zeros(2))] * 3)
     values = [batch.value for batch in Prefetcher(loader, "cpu")]
     assert_same(values, [torch.ones(2)] * 3)
+
+
+def test_threads_that_ask_for_the_state_leave_the_loader_as_it_was():
+    class Meeting(DataLoader):
+        def state_dict(self):
+            if not first_is_in.is_set():
+                first_is_in.set()
+                second_is_in.wait()
+            else:
+                second_is_in.set()
+                first.join()
+
+    first_is_in, second_is_in = threading.Event(), threading.Event()
+    prefetcher = Prefetcher(loader := Meeting(range(4), num_workers=1), "cpu")
+    (first := threading.Thread(target=prefetcher.state_dict)).start()
+    first_is_in.wait()
+    prefetcher.state_dict()
+    assert loader.multiprocessing_context is None

@@ -23,7 +23,7 @@ COMPILER = ("gxx_impl_linux-64=13", "sysroot_linux-64=2.28", "ccache")
 #: The newest that the platform promises.
 OLD_LIBSTDCXX = "libstdcxx-ng=7.5"
 #: torch has loaded these before it meets our binary.
-TORCHS_LIBRARIES = ("libc10*.so", "libtorch*.so", "libcudart.so.*")
+TORCHS_LIBRARIES = ("libc10*.so", "libshm.so", "libtorch*.so", "libcudart.so.*")
 
 
 class Variant(NamedTuple):

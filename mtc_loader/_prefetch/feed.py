@@ -11,7 +11,7 @@ from .. import _compat
 from .._copy import last_steps
 from .._devices import cuda_is_usable, prepare_to_pin
 from .._extension import _C
-from .._workers import PacketOrder
+from .._workers import PacketOrder, guard_packets
 from .read_plan import ReadPlan, Route
 from .source import Source
 from .tables import Table
@@ -45,6 +45,7 @@ def attach(queue: _C.BatchQueue, source: Source, iterator: Iterator[Any], plan: 
         pulled = table.batches(iterator) if type(source.iterable) is DataLoader else iterator
     elif plan.route is Route.PACKETS:
         asker = PacketOrder.of(source.loader, settings)
+        guard_packets(iterator)
         if pins and device.type == "cpu":
             prepare_to_pin()
     queue.attach(

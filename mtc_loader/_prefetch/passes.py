@@ -33,7 +33,7 @@ class PassIterator(_Map):
         return self
 
     def __len__(self) -> int:
-        return len(self.pipeline.source.iterable)
+        return self.pipeline.source.length_of_iterator()
 
     def __bool__(self) -> bool:
         return True

@@ -1,9 +1,10 @@
 """A prefetcher's passes over its source, one after another."""
 
+import contextlib
 import dataclasses
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -25,7 +26,8 @@ _OWN_TO = (
 )
 _UNPACKED = (
     "{}: Most batches were not uploaded from the workers' memory. The loader's iterator is not "
-    "PyTorch's own, its workers are threads or started earlier, or a batch had nothing to pack. "
+    "PyTorch's own, its workers are threads or started earlier, or a batch had nothing to pack "
+    "outside the dataset's shared memory. "
     "For workers that start earlier, make the loader with collate_fn=packed_collate(...) and "
     "pin_memory=False. For tensors inside a class of yours, call register_container() on import."
 )
@@ -55,6 +57,8 @@ class Pipeline:
         self.on_delivery: Callable[[Any], None] | None = None
         #: It stands inside a framework, which has seen to the sharding.
         self.is_inner = movement is not None
+        #: The loops of a framework's loader that this prefetcher stands inside.
+        self.outer_loops: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._losses = Losses(self.source)
         # The queues of the passes that are read on demand. Only their iterators keep them alive.
         self._queues: set[weakref.ref[_C.BatchQueue]] = set()
@@ -75,6 +79,9 @@ class Pipeline:
             self.totals.add_wait(perf_counter() - began, True)
 
     def close(self) -> None:
+        for loop in list(self.outer_loops):
+            with contextlib.suppress(ValueError):  # Another thread is in it, and will find the end.
+                loop.close()
         for read_ahead in self._ahead:
             read_ahead.close()
         for queue in self._open_queues():
@@ -146,9 +153,7 @@ class Pipeline:
             latest.go_on()
             return self._iterator_of(latest.queue, hold)
         self._losses.warn(any(each.holds_batches for each in others))
-        has_position = source.is_stateful or isinstance(source.iterable, Iterator)
-        if others and (source.has_workers or (has_position and not source.is_plain_iterator)):
-            join_readers_of(source.iterable)
+        join_readers_of(source.iterable)
         iterator = source.start()
         # An iterator that is handed out twice has one position, so it gets one pass.
         if latest is not None and latest.is_open and latest.iterator is iterator:

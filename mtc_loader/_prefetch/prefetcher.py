@@ -126,6 +126,7 @@ class Prefetcher(Generic[T_co]):
         source, pipeline = self.__source, self.__pipeline
         if self.__inner is not None and (wrapping := wrapping_of(source)):
             batches = iterate_around(source, wrapping, self.__inner)
+            pipeline.outer_loops.add(batches)
             # Unlike a generator, a map goes on after an error.
             finish = last_steps(pipeline.device, self.__settings)
             return batches if finish is None else map(finish, batches)
@@ -263,7 +264,7 @@ class _Deferred(Iterator[Any]):
         return next(self._batches)
 
     def __len__(self) -> int:
-        return len(self._pipeline.source.iterable)
+        return self._pipeline.source.length_of_iterator()
 
     def __bool__(self) -> bool:
         return True

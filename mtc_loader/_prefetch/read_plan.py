@@ -124,23 +124,27 @@ def _batches_before_last_draw(source: Source) -> float:
         length: float = len(loader) if source.is_loader else math.inf
     except (NotImplementedError, TypeError):
         length = math.inf
-    sampler = _innermost_sampler(loader)
-    is_torchs = type(sampler).__module__.startswith(("torch.", "torchdata."))
-    owners = [sampler] if is_torchs else [sampler, loader]
+    samplers = _samplers_of(loader)
+    sampler = samplers[-1]
+    are_stock = all(type(x).__module__.startswith(("torch.", "torchdata.")) for x in samplers)
+    owners = samplers if are_stock else [*samplers, loader]
     if not any(isinstance(getattr(x, "generator", None), torch.Generator) for x in owners):
         return length
-    if length == math.inf or not is_torchs:
+    # A loader with a state may have resumed, and then has fewer batches left than its length.
+    may_be_short = source.is_stateful and type(sampler).__module__.startswith("torch.")
+    if length == math.inf or not are_stock or may_be_short:
         return 0
     rows = getattr(sampler, "data_source", None)
     draws_as_it_goes = rows is not None and (sampler.replacement or len(sampler) > len(rows))
     return 0 if draws_as_it_goes else max(length - 1, 0)
 
 
-def _innermost_sampler(loader: Any) -> Any:
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    while not hasattr(sampler, "generator"):
-        inner = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
-        if inner is None or inner is sampler:
+def _samplers_of(loader: Any) -> list[Any]:
+    """The loader's sampler, and those inside it up to the first that has a generator."""
+    samplers = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+    while not hasattr(outer := samplers[-1], "generator"):
+        inner = getattr(outer, "batch_sampler", getattr(outer, "sampler", None))
+        if inner is None or inner is outer:
             break
-        sampler = inner
-    return sampler
+        samplers.append(inner)
+    return samplers

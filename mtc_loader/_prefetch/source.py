@@ -6,15 +6,15 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from .. import _compat
 from .._containers import Movement
 from .._options import Settings
 from .._workers import (
     Channel,
-    Unpacking,
     can_pack,
+    guard_packets,
     join_running_workers,
     open_channel,
     packing_workers,
@@ -81,6 +81,12 @@ class Source:
     def pins(self) -> bool:
         return _pins(self.loader)
 
+    def length_of_iterator(self) -> int:
+        """`list()` asks any iterator for this, so the source is asked only where PyTorch's is."""
+        if not self.is_loader or isinstance(self.loader.dataset, IterableDataset):
+            raise TypeError("only the iterator of a DataLoader with indices has a len()")
+        return len(self.iterable)
+
     def passes_workers_on(self, iterator: object) -> bool:
         """Whether only PyTorch's code and ours sees a worker's batch before `iterator` gives it."""
         if self._behind is not None:
@@ -119,9 +125,8 @@ class Source:
 
     def guard_kept_iterator(self) -> None:
         """The source's own iterator may hold packets that came early, which nobody else may see."""
-        kept = None if self._keeper is None else getattr(*self._keeper)
-        if self._keeper is not None and kept is not None and not isinstance(kept, Unpacking):
-            setattr(*self._keeper, Unpacking(kept))
+        if self._keeper is not None:
+            guard_packets(getattr(*self._keeper))
 
 
 class _StartingWorkers(Iterator[Any]):

@@ -4,14 +4,14 @@ from .channel import Channel, open_channel
 from .collate import PackedCollate, packed_collate
 from .joining import join_running_workers
 from .launching import can_pack, packing_workers, starts_processes
-from .messages import PacketOrder, Unpacking
+from .messages import PacketOrder, guard_packets
 
 __all__ = [
     "Channel",
     "PackedCollate",
     "PacketOrder",
-    "Unpacking",
     "can_pack",
+    "guard_packets",
     "join_running_workers",
     "open_channel",
     "packed_collate",

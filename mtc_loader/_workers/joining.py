@@ -13,7 +13,7 @@ from typing import Any
 from .. import _compat
 from .channel import Channel, inherit
 from .collate import PackedCollate
-from .messages import Message, message_for, unless_ordered
+from .messages import Message, guard_packets, message_for
 from .stacking import Holes
 
 
@@ -27,7 +27,7 @@ def join_running_workers(iterator: object, loader: object, channel: Channel, pin
         if hasattr(process, "mtc_loader_channel"):
             continue
         if workers.pinner is not None:
-            _compat.wrap_worker_queue(iterator, _Opening)
+            guard_packets(iterator)
             channel.relays.add(workers.pinner)
         process.mtc_loader_channel = channel
         # An iterator that has been read to its end has closed its queues.
@@ -52,19 +52,3 @@ def _put_packed(
         case (int(index), tuple((batch, worker, state))) if not _compat.is_signal(batch):
             item = index, (message_for(batch, Holes(), channel, pin, group), worker, state)
     put(item, *args, **kwargs)
-
-
-class _Opening:
-    """Stands in for the queue that a loader's pinning thread fills, and passes packets into."""
-
-    def __init__(self, results: Any) -> None:
-        self._results = results
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._results, name)
-
-    def get(self, *args: Any, **kwargs: Any) -> Any:
-        match result := self._results.get(*args, **kwargs):
-            case (index, (batch, worker, state)):
-                return index, (unless_ordered(batch), worker, state)
-        return result

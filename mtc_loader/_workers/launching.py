@@ -7,6 +7,7 @@ it, so its result always goes straight into a queue that pickles it.
 import contextlib
 import copy
 import multiprocessing
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,9 @@ from .channel import Channel
 from .collate import PackedCollate, note_loader
 from .messages import message_for
 from .stacking import Holes, collate
+
+# Held while the attributes of a loader are exchanged.
+_SWAPPING = threading.RLock()
 
 
 def _collate_and_pack(
@@ -75,20 +79,31 @@ def can_pack(owner: Any) -> bool:
 @contextlib.contextmanager
 def packing_workers(owner: Any, channel: Channel, pin: bool) -> Iterator[None]:
     """Workers that the owner starts in here pack. It is as it was afterwards."""
-    name = _context_name(owner)
-    theirs = getattr(owner, name)
-    is_context = isinstance(theirs, multiprocessing.context.BaseContext)
-    context: Any = copy.copy(theirs if is_context else multiprocessing.get_context())
-    context.Process = _Launcher(_process_class(owner), channel, pin, channel.new_group(owner))
-    if isinstance(collate_fn := getattr(owner, "collate_fn", None), PackedCollate):
-        note_loader(collate_fn, owner)  # Persistent workers may have started with that function.
-    # The loader's pinning thread would unpack each batch before we see it.
-    ours = {name: context} | ({"pin_memory": False} if isinstance(owner, DataLoader) else {})
-    before = {key: getattr(owner, key) for key in ours}
+    with _SWAPPING:
+        theirs = _swap_in(owner, channel, pin)
     try:
-        for key, value in ours.items():
-            setattr(owner, key, value)
         yield
     finally:
-        for key, value in before.items():
-            setattr(owner, key, value)
+        with _SWAPPING:
+            for name, value in theirs.items():
+                setattr(owner, name, value)
+
+
+def _swap_in(owner: Any, channel: Channel, pin: bool) -> dict[str, Any]:
+    """Gives the owner our settings, and returns those that they have replaced."""
+    process_class, name = _process_class(owner), _context_name(owner)
+    if isinstance(process_class, _Launcher):
+        return {}  # Another thread is in `packing_workers`, and will restore the owner.
+    base = getattr(owner, name)
+    is_context = isinstance(base, multiprocessing.context.BaseContext)
+    context: Any = copy.copy(base if is_context else multiprocessing.get_context())
+    context.Process = _Launcher(process_class, channel, pin, channel.new_group(owner))
+    if isinstance(collate_fn := getattr(owner, "collate_fn", None), PackedCollate):
+        note_loader(collate_fn, owner)  # Persistent workers may have started with that function.
+    ours: dict[str, Any] = {name: context}
+    if pin:  # The loader's pinning thread would unpack each batch before we see it.
+        ours["pin_memory"] = False
+    theirs = {key: getattr(owner, key) for key in ours}
+    for key, value in ours.items():
+        setattr(owner, key, value)
+    return theirs

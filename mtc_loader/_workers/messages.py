@@ -6,11 +6,12 @@ is a prefetcher's queue that has ordered packets, which leave the batch in its s
 
 import pickle
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from .. import _compat
 from .._devices import CPU, prepare_to_pin
 from .._extension import _C
 from .._options import Settings, default_spec
@@ -83,10 +84,13 @@ def unless_ordered(packet: Any) -> Any:
         type(order) is PacketOrder and order.covers(packet.channel)
     ):
         return packet
-    if packet.pin:
+    if not packet.pin:
+        return _C.unpack_slot(packet.slot, packet.objects, default_spec(CPU, True), False)
+    try:
         prepare_to_pin()
-    spec = default_spec(CPU, True, packet.pin)
-    return _C.unpack_slot(packet.slot, packet.objects, spec, packet.pin)
+        return _C.unpack_slot(packet.slot, packet.objects, default_spec(CPU, True, True), True)
+    except Exception:
+        return _compat.error_for_delivery()  # The loader goes on, as after its own pinning.
 
 
 def _receive_unpacked(token: str, problem: str, batch: Any) -> Any:
@@ -94,14 +98,9 @@ def _receive_unpacked(token: str, problem: str, batch: Any) -> Any:
     return batch
 
 
-class Unpacking(Iterator[Any]):
-    """Stands in for a loader's iterator that others may read after a prefetcher has."""
+def guard_packets(iterator: object) -> None:
+    """Keeps the iterator's packets from any reader that has not ordered them.
 
-    def __init__(self, iterator: Iterator[Any]) -> None:
-        self.iterator = iterator
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("iterator"), name)
-
-    def __next__(self) -> Any:
-        return unless_ordered(next(self.iterator))
+    A loader keeps a batch that arrives out of turn, and gives it to whoever asks next.
+    """
+    _compat.change_deliveries(iterator, unless_ordered)

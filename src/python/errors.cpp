@@ -55,6 +55,13 @@ void raise(const py::object& error) {
   throw py::error_already_set();
 }
 
+void raise_again(py::object error) {
+  PyObject* type = py::type::of(error).release().ptr();
+  PyObject* traceback = PyException_GetTraceback(error.ptr());
+  PyErr_Restore(type, error.release().ptr(), traceback);
+  throw py::error_already_set();
+}
+
 void raise_at(const py::list& path, const std::exception_ptr& cause) {
   raise(call(hooks().blame, path, exception_of(cause)));
 }

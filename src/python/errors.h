@@ -16,6 +16,8 @@ py::object exception_of(const std::exception_ptr& error);
 // Makes it this thread's Python error.
 void set_error(const py::object& error);
 [[noreturn]] void raise(const py::object& error);
+// Raises an error that was caught earlier, with the context and the traceback that it had.
+[[noreturn]] void raise_again(py::object error);
 
 // Raises an error that names the place in the batch, with `cause` as its cause.
 [[noreturn]] void raise_at(const py::list& path, const std::exception_ptr& cause);

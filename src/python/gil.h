@@ -45,6 +45,11 @@ void without_gil(Work&& work) {
   }
 }
 
+// Drops a reference from a destructor. The object's own destructor may be Python code.
+inline void let_go(pybind11::object& object) {
+  parking_at_exit([dropped = object.release().ptr()] { Py_XDECREF(dropped); });
+}
+
 inline pybind11::object checked(PyObject* new_reference) {
   if (new_reference == nullptr) {
     throw pybind11::error_already_set();

@@ -1,12 +1,15 @@
 #include "python/tensor_object.h"
 
+#include <libshm.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/MemoryFormat.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <unistd.h>
 
 #include <stdexcept>
+#include <string>
 #include <string_view>
 
 namespace mtc {
@@ -69,6 +72,16 @@ bool has_plain_storage(const at::TensorBase& tensor) {
     return false;
   }
   return impl.autograd_meta() == nullptr || !impl._fw_grad(0, tensor).defined();
+}
+
+bool is_in_foreign_shared_memory(const at::TensorBase& tensor) {
+  const at::DataPtr& data = tensor.storage().data_ptr();
+  // There is one class for each of PyTorch's sharing strategies.
+  const at::MapAllocator* mapping = at::MapAllocator::fromDataPtr(data);
+  mapping = mapping != nullptr ? mapping : THManagedMapAllocator::fromDataPtr(data);
+  // A segment is named after the process that made it.
+  return mapping != nullptr && !std::string_view(mapping->filename())
+                                    .starts_with("/torch_" + std::to_string(getpid()) + "_");
 }
 
 }  // namespace mtc

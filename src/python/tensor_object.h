@@ -29,4 +29,7 @@ c10::MemoryFormat memory_format_of(PyObject* format);
 // lazy sign, names or tangent. It may still require a gradient.
 bool has_plain_storage(const at::TensorBase& tensor);
 
+// Whether the tensor lies in shared memory that another process has made, and so may write to.
+bool is_in_foreign_shared_memory(const at::TensorBase& tensor);
+
 }  // namespace mtc

@@ -1,5 +1,6 @@
 // The walk over a worker's block.
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "python/gil.h"
@@ -7,6 +8,19 @@
 #include "python/walking.h"
 
 namespace mtc {
+namespace {
+
+bool counts_as_contiguous(const ArrayView& view) {
+  int64_t step = 1;
+  for (size_t dim = view.sizes.size(); dim-- > 0; step *= view.sizes[dim]) {
+    if (view.sizes[dim] != 1 && view.strides[dim] != step) {
+      return std::ranges::count(view.sizes, 0) > 0;
+    }
+  }
+  return true;
+}
+
+}  // namespace
 
 void Walker::visit_block(BlockReader& block, Origin origin, const py::list& objects) {
   std::span<const OutlineNode> rest = block.outline();
@@ -33,7 +47,10 @@ void Walker::visit_from_block(const Cursor& cursor) {
   named_ = reads_names_ ? spec_->casts.under(key, above) : above;
   if (is_array(kind)) {
     const ArrayView view = cursor.next_array();
-    add_leaf(view, route_of_host_array(view), kind, spec_->options.contiguous);
+    // As `.contiguous()` does, this leaves a row-major tensor the strides that it has.
+    const bool reorder =
+        spec_->options.contiguous && (kind == NodeKind::kNumpy || !counts_as_contiguous(view));
+    add_leaf(view, route_of_host_array(view), kind, reorder);
   } else if (kind == NodeKind::kPad && shapes_) {
     pad_from_block(cursor, outline.children, object);
   } else {

@@ -37,7 +37,8 @@ void Walker::visit_tensor(py::object owner) {
   PyObject* object = owner.ptr();
   const at::TensorBase& tensor = tensor_of(object);
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  if (!is_plain(tensor)) {
+  // PyTorch sends a handle to such memory, so the batch shows what the step has written since.
+  if (!is_plain(tensor) || (hand_off_ && is_in_foreign_shared_memory(tensor))) {
     leave_or_move(object, route_of_special(tensor));
     return;
   }

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -50,4 +50,4 @@ class Losses:
         source = self._source
         items = source.iterable if source.loader is None else source.loader.dataset
         is_indexed = isinstance(items, Collection) or hasattr(type(items), "__getitem__")
-        return is_indexed and not isinstance(items, IterableDataset)
+        return is_indexed and not isinstance(items, (IterableDataset, Iterator))

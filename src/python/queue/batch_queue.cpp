@@ -178,7 +178,7 @@ py::object BatchQueue::deliver() {
   const BatchPtr front = queued_.front();
   if (front->error) {
     pass(front);
-    raise(std::exchange(front->error, {}));
+    raise_again(std::exchange(front->error, {}));
   }
   Copy& copy = *front->copy;
   // Whatever a signal handler raises during these waits is no fault of the batch. The first is for

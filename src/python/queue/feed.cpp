@@ -38,6 +38,11 @@ py::object current_asker() {
 Feed::Feed(Parts parts)
     : parts_(std::move(parts)), target_(&device_for(parts_.spec.destination.device)) {}
 
+Feed::~Feed() {
+  stop_uploads();
+  let_go(parts_.iterator);
+}
+
 void Feed::read(QueuedBatch& pulled, bool on_consumers_thread) const {
   PyObject* outer = std::exchange(asker, parts_.asker.ptr());
   const Deadline began = Clock::now();

@@ -32,6 +32,9 @@ class Feed {
   };
 
   explicit Feed(Parts parts);
+  ~Feed();
+  Feed(const Feed&) = delete;
+  Feed& operator=(const Feed&) = delete;
 
   // Stores the iterator's next batch, its error or its end. On the consumer's thread, Ctrl-C and
   // the like pass through, and store nothing.

@@ -1,6 +1,13 @@
 #include "python/queue/queued_batch.h"
 
+#include "python/gil.h"
+
 namespace mtc {
+
+QueuedBatch::~QueuedBatch() {
+  let_go(error);
+  let_go(batch);
+}
 
 int QueuedBatch::traverse(visitproc visit, void* arg) const {
   Py_VISIT(batch.ptr());

@@ -14,6 +14,11 @@ namespace mtc {
 
 // One pull from a source: a batch and its copy, or an error.
 struct QueuedBatch {
+  QueuedBatch() = default;
+  ~QueuedBatch();
+  QueuedBatch(const QueuedBatch&) = delete;
+  QueuedBatch& operator=(const QueuedBatch&) = delete;
+
   int traverse(visitproc visit, void* arg) const;
 
   // Whether the source has answered.
