@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import threading
 
 import torch
 
@@ -57,10 +58,29 @@ def _gpu(index: int) -> torch.device:
     if index >= torch.cuda.device_count():
         raise ValueError(f"there is no cuda:{index}: {torch.cuda.device_count()} GPUs are visible")
     torch.cuda.init()
-    # Freeing an output records a CUDA event, which aborts a forked child. So a child, such as a
-    # DataLoader worker, must not collect the garbage that it inherits.
-    os.register_at_fork(after_in_child=gc.freeze)
+    _keep_garbage_from_children()
     return torch.device("cuda", index)
+
+
+@functools.cache
+def _keep_garbage_from_children() -> None:
+    """Freeing an output records a CUDA event, which aborts a forked child such as a worker.
+
+    So a child freezes what it inherits. Other libraries' hooks run in the child before ours, and
+    could start a collection, so the collector is off during the fork.
+    """
+    forking = threading.local()
+
+    def pause() -> None:
+        forking.was_enabled = gc.isenabled()
+        gc.disable()
+
+    def resume() -> None:
+        if getattr(forking, "was_enabled", False):
+            gc.enable()
+
+    os.register_at_fork(after_in_child=gc.freeze)
+    os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=resume)
 
 
 def cuda_is_usable(device: torch.device) -> bool:

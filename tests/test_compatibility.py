@@ -1,9 +1,10 @@
-"""What commit 97c5ffb released still works: its names, arguments, settings, flags and pickles."""
+"""What a release has shown in its manual still works, and what it has pickled still opens."""
 
 import base64
 import dataclasses
 import inspect
 import io
+import itertools
 import json
 import pickle
 import pickletools
@@ -52,7 +53,7 @@ COMMANDS = {
         "lightning training"
     ),
 }
-# Made by commit 97c5ffb, with pickle protocols 2 and 5, and with torch.save.
+# Each release has made its own, with pickle protocols 2 and 5, and with torch.save.
 PICKLES = json.loads(Path(__file__).with_name("released_pickles.json").read_text())
 STATS = PrefetchStats(*range(1, 10), 0.5, 1.5, 2.5, 3.5)
 
@@ -96,16 +97,25 @@ def test_the_commands_keep_their_flags(command):
     assert set(COMMANDS[command].split()) <= set(words)
 
 
-@pytest.fixture(params=["2", "5"])
+def unpickled(release, name, protocol="5"):
+    return pickle.loads(base64.b64decode(PICKLES[release][name][protocol]))
+
+
+@pytest.fixture(params=itertools.product(PICKLES, "25"), ids="-".join)
 def released(request):
-    return lambda name: pickle.loads(base64.b64decode(PICKLES[name][request.param]))
+    release, protocol = request.param
+    return lambda name: unpickled(release, name, protocol)
 
 
 def test_released_statistics_and_reports_open(released):
     assert released("stats") == STATS
     assert "1 batches" in str(released("stats"))
     assert released("report") == {"f": (1, 24)}
-    checkpoint = io.BytesIO(base64.b64decode(PICKLES["checkpoint"]))
+
+
+@pytest.mark.parametrize("release", PICKLES)
+def test_released_statistics_open_from_a_checkpoint(release):
+    checkpoint = io.BytesIO(base64.b64decode(PICKLES[release]["checkpoint"]))
     with torch.serialization.safe_globals([PrefetchStats]):
         assert torch.load(checkpoint, weights_only=True) == {"stats": STATS}
 
@@ -127,6 +137,28 @@ def test_a_released_prefetcher_opens_with_its_options(released):
 def test_a_released_callback_opens_with_its_options(released):
     cls = pytest.importorskip("mtc_loader.lightning").PrefetchCallback
     assert vars(released("callback")) == vars(cls(depth=7, exclude="b"))
+
+
+def test_a_depth_of_two_was_the_default_and_is_a_request_only_in_a_new_pickle():
+    old = unpickled("de1263f", "default_prefetcher")
+    new = pickle.loads(pickle.dumps(Prefetcher([1, 2, 3], "cpu", depth=2)))
+    assert list(old) == list(new) == [1, 2, 3]
+    assert ["ahead" in each.stats().read_plan for each in (old, new)] == [False, True]
+    cls = pytest.importorskip("mtc_loader.lightning").PrefetchCallback
+    assert vars(unpickled("de1263f", "default_callback")) == vars(cls())
+
+
+def test_a_released_node_opens():
+    nodes = pytest.importorskip("torchdata.nodes")
+    assert list(nodes.Loader(unpickled("de1263f", "node"))) == [1, 2, 3]
+
+
+def test_released_casts_and_pads_open():
+    (batch,) = unpickled("de1263f", "casting_prefetcher")
+    assert batch["a"].dtype == torch.int8
+    from_pad = mtc_loader.start_copy(unpickled("de1263f", "pad"), "cpu").get()
+    for padded in (from_pad, unpickled("de1263f", "padded")):
+        assert (padded.values.tolist(), padded.lengths.tolist()) == ([[5, 6], [-1, 8]], [2, 1])
 
 
 def test_new_pickles_name_no_private_module():

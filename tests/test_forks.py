@@ -84,3 +84,19 @@ def test_a_global_generator_is_safe_in_a_fork_that_cannot_wait(holder):
         consumer.join()
     """
     run_script(DRAWING + script)
+
+
+@pytest.mark.gpu
+def test_another_librarys_hook_in_the_child_does_not_collect_inherited_outputs():
+    script = """
+        os.register_at_fork(after_in_child=lambda: [[] for _ in range(100_000)])
+        start_copy(np.ones(MIB), device).get()
+        gc.collect()
+        garbage = [start_copy(np.ones(MIB), device).get()]
+        garbage.append(garbage)
+        del garbage
+        if os.fork() == 0:
+            os._exit(0 if gc.isenabled() else 1)
+        assert (os.wait()[1], gc.isenabled()) == (0, True)
+    """
+    run_script(script, "cuda:0")

@@ -74,6 +74,6 @@ def test_an_error_of_pinning_comes_in_its_place_and_the_loader_goes_on():
     loader = Wrapping(range(3), num_workers=1, pin_memory=True, collate_fn=Unpinnable, timeout=60)
     batches = iter(Prefetcher(loader, "cuda"))
     assert next(batches).row == 0
-    with pytest.raises(KeyError):
+    with pytest.raises(RuntimeError, match="KeyError: 1"):
         next(batches)
     assert next(batches).row == 2

@@ -254,3 +254,17 @@ def test_a_kept_generator_cannot_undo_a_seek_as_it_ends(background):
     assert numbers(itertools.islice(prefetcher, 2)) == [1, 2]
     prefetcher.seek(100)
     assert numbers(itertools.islice(prefetcher, 2)) == [101, 102]
+
+
+def test_a_loader_of_nodes_keeps_its_loop_and_its_state_until_the_loop_after_a_load():
+    nodes = pytest.importorskip("torchdata.nodes")
+
+    def history(wrap):
+        loader = wrap(nodes.Loader(nodes.IterableWrapper(range(9))))
+        start, batches = loader.state_dict(), iter(loader)
+        taken = list(itertools.islice(batches, 3))
+        loader.load_state_dict(start)
+        return taken, loader.state_dict(), next(batches), list(loader)
+
+    ours = history(lambda loader: Prefetcher(loader, "cpu", depth=2, background=False))
+    assert ours == history(lambda loader: loader)

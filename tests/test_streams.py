@@ -237,7 +237,7 @@ def test_a_step_that_never_synchronises_holds_depth_plus_three_batches(backgroun
 
 
 def test_the_wait_for_the_gpu_to_catch_up_counts_as_the_step():
-    batches = iter(prefetcher := Prefetcher([torch.ones(MIB)] * 4, "cuda"))
+    batches = iter(prefetcher := Prefetcher([torch.ones(2 * MIB)] * 4, "cuda"))
     next(batches)
     stalled = stall(milliseconds=1000)
     assert len([next(batches), next(batches)]) == 2

@@ -24,6 +24,9 @@ class TorchdataAdapter(Adapter):
         name = None if self.loader_behind(source) is None else iterator_attribute(source.root)
         return None if name is None else (source.root, name)
 
+    def repositions_at_iter(self, source: object) -> bool:
+        return type(source) is loaded(_NODES, "Loader")
+
     def loaders_inside(self, source: Any) -> list[Any]:
         base, loader = loaded(_NODES, "BaseNode"), loaded(_NODES, "Loader")
         if base is None or self.loader_behind(source) is not None:

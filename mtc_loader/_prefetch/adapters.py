@@ -42,6 +42,10 @@ class Adapter:
         """Whether `state_dict()` before the next batch would change the batches that follow."""
         return False
 
+    def repositions_at_iter(self, source: object) -> bool:
+        """Whether a loaded state changes neither the loop nor `state_dict()` until `iter()`."""
+        return False
+
     def get_ready(self, holder: object, movement: Movement | None) -> None:
         """A prefetcher around a DataLoader is being made. It lives for as long as `holder`."""
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from ... import _compat
 from ..._extension import _C
+from ..adapters import ADAPTERS
 from ..feed import attach, new_queue
 from ..read_plan import ReadPlan, plan_for
 from ..source import Source
@@ -112,6 +113,9 @@ class ReadAhead:
 
     def follow_move(self) -> None:
         """A method such as `load_state_dict()` has moved the source."""
+        self._was_moved = True
+        if any(adapter.repositions_at_iter(self.source.iterable) for adapter in ADAPTERS):
+            return
         self._history.forget()
         if not self.is_open:
             return
@@ -121,7 +125,6 @@ class ReadAhead:
         ran_out = self.queue.has_ended or died or self._restarts_at == delivered
         self._restarts_at = delivered if ran_out and iterator is not self.source.iterable else None
         self.queue.drop()
-        self._was_moved = True
         self.plan = plan_for(self.source, iterator, was_moved=True)
         self._history.is_current &= self.plan.lead > 0
 

@@ -22,6 +22,9 @@ void BatchQueue::attach(Feed::Parts parts) {
 }
 
 py::object BatchQueue::next() {
+  if (PyErr_CheckSignals() != 0) {  // A consumer such as list() runs no Python that would check.
+    throw py::error_already_set();
+  }
   if (inherited()) {
     throw std::runtime_error("this iterator was made before a fork, and belongs to the parent");
   }
