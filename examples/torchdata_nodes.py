@@ -11,7 +11,7 @@ from mtc_loader.torchdata import PrefetchNode
 
 def new_loader() -> nodes.Loader[Batch]:
     scenes = nodes.MapStyleWrapper(Scenes(64), torch.utils.data.SequentialSampler(range(64)))
-    return nodes.Loader(PrefetchNode(nodes.Mapper(nodes.Batcher(scenes, 8), collate)))
+    return nodes.Loader(PrefetchNode(nodes.Mapper(nodes.Batcher(scenes, 8), collate), depth=2))
 
 
 def main() -> None:

@@ -114,9 +114,12 @@ def test_the_benchmarks_rivals_through_workers_give_the_right_batch():
     any(name.startswith("NV_SANITIZER_") for name in os.environ),
     reason="the profiler cannot trace a GPU that compute-sanitizer is attached to",
 )
-def test_a_trace_shows_uploads_overlapping_kernels(tmp_path):
+@pytest.mark.parametrize("from_workers", [False, True])
+def test_a_trace_shows_uploads_overlapping_kernels(tmp_path, from_workers):
     weight = torch.rand(8192, 8192, device="cuda")
-    prefetcher = Prefetcher([torch.rand(8 * MIB)] * 8, "cuda")
+    source = [torch.rand(8 * MIB)] * 8
+    loader = worker_loader(source, 4, persistent_workers=True)
+    prefetcher = Prefetcher(loader, "cuda") if from_workers else Prefetcher(source, "cuda", depth=2)
     list(prefetcher)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for batch in prefetcher:

@@ -256,6 +256,7 @@ def test_a_kept_generator_cannot_undo_a_seek_as_it_ends(background):
     assert numbers(itertools.islice(prefetcher, 2)) == [101, 102]
 
 
+@pytest.mark.filterwarnings("error:A Prefetcher had read ahead")
 def test_a_loader_of_nodes_keeps_its_loop_and_its_state_until_the_loop_after_a_load():
     nodes = pytest.importorskip("torchdata.nodes")
 

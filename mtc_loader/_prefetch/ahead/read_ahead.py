@@ -53,6 +53,8 @@ class ReadAhead:
         self._continues: bool = source.is_plain_iterator if continues is None else continues
         self._losses = losses
         self._is_closed = self._was_moved = False
+        # Whether the next `iter(source)` will begin at a state that has been loaded.
+        self._is_superseded = False
         # If the iterator ends after just so many deliveries, the plain one would have had more.
         self._restarts_at: int | None = None
         self._history = History(source)
@@ -70,7 +72,8 @@ class ReadAhead:
 
     @property
     def holds_batches(self) -> bool:
-        return self.is_open and self.queue.undelivered > 0
+        """Whether it has read batches that a new loop over the source would skip."""
+        return self.is_open and self.queue.undelivered > 0 and not self._is_superseded
 
     @property
     def can_go_on(self) -> bool:
@@ -114,7 +117,8 @@ class ReadAhead:
     def follow_move(self) -> None:
         """A method such as `load_state_dict()` has moved the source."""
         self._was_moved = True
-        if any(adapter.repositions_at_iter(self.source.iterable) for adapter in ADAPTERS):
+        self._is_superseded = any(x.repositions_at_iter(self.source.iterable) for x in ADAPTERS)
+        if self._is_superseded:
             return
         self._history.forget()
         if not self.is_open:
@@ -146,7 +150,7 @@ class ReadAhead:
             return
         self._is_closed = True
         self._reader.stop(self.queue)
-        if self.queue.undelivered:
+        if self.queue.undelivered and not self._is_superseded:
             self._losses.note()
         self.queue.close()
         last_reference: list[object] = [self.iterator]
@@ -183,7 +187,7 @@ class ReadAhead:
         self._reader.take_thread_state()
         attach(self.queue, self.source, iterator, self.plan)
         self._history.is_current = self._is_tracked
-        self._was_moved, self._restarts_at = False, None
+        self._was_moved, self._is_superseded, self._restarts_at = False, False, None
 
     def _record(self, entries: int) -> None:
         self._history.record(entries, self.queue.delivered)
