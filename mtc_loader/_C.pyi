@@ -91,7 +91,7 @@ class ContiguityCheck:
     def passes(self, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> bool: ...
 
 class Totals:
-    """It has every field of PrefetchStats that is a sum over batches."""
+    """Has every field of PrefetchStats that is a sum over batches."""
 
     def add_wait(self, seconds: float, is_between_loops: bool, /) -> None: ...
     @property

@@ -30,7 +30,7 @@ __all__ = [
     "start_copy",
 ]
 
-# Pickles name these, and must outlive any private module.
+# Pickles name these objects, and must still open after a private module is renamed.
 for _public in (Pad, Padded, PrefetchStats, Prefetcher, packed_collate):
     _public.__module__ = __name__
 

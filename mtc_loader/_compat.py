@@ -124,7 +124,7 @@ def archive_loader() -> Callable[[IO[bytes], torch.device, bool, Any], Any] | No
     if None in (load, reader, restricted):
         return None
     parameters = _parameters_of(load)
-    # One that we do not know may switch on a check that we would skip.
+    # A parameter that we do not know may switch on a check that we would skip.
     is_known = set(parameters[3:]) <= _LOAD_PARAMETERS and "overall_storage" in parameters
     if parameters[:3] != ["zip_file", "map_location", "pickle_module"] or not is_known:
         return None
@@ -154,7 +154,7 @@ def with_versions(state: Any, parts: list[Any]) -> Any:
 
 
 def loads_as_stock(model: torch.nn.Module) -> bool:
-    """Whether its `load_state_dict` is PyTorch's own, and no library has patched the base class."""
+    """Whether the model's `load_state_dict` is PyTorch's own, and nobody has patched Module."""
     names = ("load_state_dict", "_load_from_state_dict")
     is_inherited = _find(model.load_state_dict, "__func__") is torch.nn.Module.load_state_dict
     return is_inherited and all(is_unpatched(torch.nn.Module, name) for name in names)
@@ -165,7 +165,7 @@ class Loading(NamedTuple):
 
     tensors: dict[str, torch.Tensor]
     children: dict[str, Any]
-    #: Whether code runs that is not known.
+    #: Whether loading this module runs a hook, or other code that we do not know.
     is_hooked: bool
     extra_state: str | None
     optional: set[str]
@@ -182,7 +182,7 @@ def loading_of(module: torch.nn.Module, prefix: str, state: object) -> Loading:
     own = [*parameters.items(), *(item for item in buffers.items() if item[0] not in passing)]
     tensors = {prefix + name: tensor for name, tensor in own if tensor is not None}
     method = _attribute(_attribute(module, "_load_from_state_dict"), "__func__")
-    # Batch norm's own only adds the counter that its first version lacked.
+    # Batch norm's own loading method only adds the counter that its first version lacked.
     is_norm = method is not stock and method is _find(torch.nn.BatchNorm1d, "_load_from_state_dict")
     optional = set()
     counts = is_norm and module.track_running_stats
@@ -233,7 +233,7 @@ def worker_arguments(target: object, args: tuple[Any, ...]) -> dict[str, Any] | 
 
 
 def own_worker_arguments() -> dict[str, Any] | None:
-    """The same for this process, if it is a worker."""
+    """The `worker_arguments` of this process, or None if it is no known worker."""
     process = multiprocessing.current_process()
     return worker_arguments(_find(process, "_target"), _find(process, "_args", ()))
 
@@ -246,7 +246,7 @@ def _worker_iterator_classes() -> tuple[Any, Any]:
 
 
 def is_worker_iterator(iterator: object) -> bool:
-    """Whether it passes on what a worker sent, unread. A subclass of such a one may not."""
+    """Whether it is exactly a stock iterator over workers. A subclass may read their batches."""
     return type(iterator) in _worker_iterator_classes()
 
 
@@ -307,7 +307,7 @@ def _are_unpatched(cls: Any, names: tuple[str, ...]) -> bool:
 
 
 def hands_on_unread(iterator: object) -> bool:
-    """Whether it is a loader's own iterator, and nobody has hooked a method that sees a batch."""
+    """Whether this is a loader's own iterator, and nobody has hooked a method that sees a batch."""
     names = _RECEIVERS if is_worker_iterator(iterator) else _RECEIVERS[:2]
     is_stock = is_loaders_iterator(iterator) and _are_unpatched(type(iterator), names)
     hooks = [vars(iterator)[name] for name in names if name in vars(iterator)] if is_stock else []
@@ -315,14 +315,14 @@ def hands_on_unread(iterator: object) -> bool:
 
 
 def worker_iterators_are_stock() -> bool:
-    """The same for the iterators over workers that are still to be made."""
+    """Whether iterators over workers that are made from now on will hand batches on unread."""
     torchs, stateful = _worker_iterator_classes()
     is_stock = stateful is None or _are_unpatched(stateful, _RECEIVERS)
     return is_stock and _are_unpatched(torchs, _RECEIVERS)
 
 
 class Workers(NamedTuple):
-    """Those of a StatefulDataLoader, which unpickle what is put in their queues of tasks."""
+    """The workers of a StatefulDataLoader, which unpickle what is put in their task queues."""
 
     processes: list[Any]
     tasks: list[Any]
@@ -341,7 +341,7 @@ def stateful_workers(iterator: object) -> Workers | None:
 
 
 def is_signal(result: object) -> bool:
-    """Whether a worker has sent it in place of a batch."""
+    """Whether a worker's result is an error or the end of its data, and no batch."""
     worker = _find(torch.utils.data, "_utils.worker")
     kinds = _find(worker, "ExceptionWrapper"), _find(worker, "_IterableDatasetStopIteration")
     return None in kinds or isinstance(result, kinds)
@@ -366,7 +366,7 @@ def fetching_of(iterator: object) -> Fetching | None:
 
 
 def replace_fetcher(iterator: Any, fetcher: object) -> None:
-    """For one that has a `Fetching`. It pins what it fetches, if it pins at all, and returns it."""
+    """Replaces the fetcher of an iterator that has a `Fetching`."""
     iterator._dataset_fetcher = fetcher
 
 
@@ -380,9 +380,9 @@ def replace_index_batches(iterator: Any, make: Callable[[Any], Any]) -> None:
 
 
 def index_reader(iterator: object) -> Callable[[], Any] | None:
-    """For PyTorch's own iterator without workers: what gives the indices of its next batch.
+    """The method that gives the next batch's indices, for PyTorch's own iterator without workers.
 
-    Its `next()` fetches those, counts the batch, and names the time for the profiler.
+    The iterator's `next()` only fetches those, counts the batch and names a profiler range.
     """
     is_torchs = type(iterator) is _find(torch.utils.data.dataloader, "_SingleProcessDataLoaderIter")
     if is_torchs and _has_stock_method(iterator, "_next_index"):
@@ -425,7 +425,7 @@ def process_mapper(node: object) -> Any:
 
 
 def mapper_arguments(target: Any, args: tuple[Any, ...]) -> dict[str, Any] | None:
-    """The arguments of such a process by name. It puts what `udf` returns into a queue, unread."""
+    """A ParallelMapper process's arguments by name. It queues what `udf` returns, unread."""
     loop = loaded("torchdata.nodes._apply_udf", "_apply_udf")
     names = list(inspect.signature(loop).parameters) if loop and loop is target else []
     is_known = len(names) == len(args) and "udf" in names
@@ -447,11 +447,11 @@ def fabric_attributes(loader: object) -> tuple[str, str] | None:
 class SetUpSteps(NamedTuple):
     """What a Trainer does with a loader before any hook sees it, as owners and names."""
 
-    #: The trial `iter()`. It takes `(loader, ...)`.
+    #: The functions that call `iter()` as a trial. Each takes `(loader, ...)`.
     trials: list[tuple[Any, str]]
-    #: It adds a sampler where one is needed, and takes `(connector, loader, ...)`.
+    #: The method that adds a sampler where one is needed. It takes `(connector, loader, ...)`.
     preparing: tuple[Any, str]
-    #: It makes a loader with another sampler, and takes `(loader, ...)`.
+    #: The function that makes a loader with another sampler. It takes `(loader, ...)`.
     rebuilding: tuple[Any, str]
 
 
@@ -485,7 +485,7 @@ BEFORE_FIT_ITERATES = "_load_combined_loader_states"
 
 
 def can_follow(trainer: Any) -> bool:
-    """Whether `combined_loader`, `after_transfer` and `BEFORE_FIT_ITERATES` work for this one."""
+    """Whether `combined_loader`, `after_transfer` and `BEFORE_FIT_ITERATES` work here."""
     loops = loops_of(trainer)
     hooks = _has(trainer.lightning_module, "_call_batch_hook", "_apply_batch_transfer_handler")
     has_loaders = all(_has(loop, "_combined_loader", "setup_data") for loop in loops)

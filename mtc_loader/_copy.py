@@ -58,7 +58,7 @@ def _spec(device: torch.device, /, **options: Any) -> _C.Spec:
 
 
 def last_steps(device: torch.device, settings: Settings) -> Callable[[Any], Any] | None:
-    """What applies `transform` and `out` to a batch that is on the device. None without them."""
+    """The function that applies `transform` and `out` to a moved batch, or None without them."""
     transform, out = settings["transform"], settings["out"]
     if transform is None and out is None:
         return None
@@ -119,7 +119,7 @@ def start_copy(
     """
     target = resolve_device(device)
     if "exclude" in options:
-        options["exclude"] = key_set("exclude", options["exclude"])  # The cache hashes it.
+        options["exclude"] = key_set("exclude", options["exclude"])  # `_spec` needs a hashable.
     if "dtype" in options:
         options["dtype"] = casts("dtype", options["dtype"])  # type: ignore[typeddict-item]
     spec = _spec(target, **options)  # type: ignore[arg-type]

@@ -28,7 +28,7 @@ def resolve_device(device: DeviceLike) -> torch.device:
 
 @functools.lru_cache(maxsize=256)
 def _checked_device(name: torch.device | str | int) -> torch.device | None:
-    """None stands for the current GPU."""
+    """Checks the device, and returns it. The result is None for a GPU without an index."""
     try:
         device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
     except RuntimeError as error:

@@ -28,8 +28,11 @@ _SPARSE_PARTS = {
 def move(
     leaf: Any, device: torch.device, always_copy: bool, contiguous: bool, pins: bool, queue: bool
 ) -> Any:
-    """With `pins`, the leaf's loader has left pinning to us. With `queue`, it is a download whose
-    values the host reads only after an event."""
+    """Moves a leaf by its own `.to()`.
+
+    With `pins`, the leaf's loader has left pinning to us. With `queue`, the leaf is a download
+    whose values the host reads only after an event.
+    """
     if queue:
         if not leaf.is_contiguous():  # PyTorch might close its gaps on the host, and wait for that.
             leaf = leaf.contiguous() if contiguous else leaf.clone()

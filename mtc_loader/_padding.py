@@ -156,7 +156,7 @@ def _unflatten(children: Iterable[Any], side: Side) -> Padded:
 
 
 def open_padded(padded: Padded) -> tuple[list[Any], list[Any], Callable[[list[Any], Any], Any]]:
-    """For the walk. As in a Pad, `exclude` and `dtype` cannot name its parts."""
+    """Opens a Padded for the walk. As in a Pad, `exclude` and `dtype` cannot name its parts."""
     children, side = _flatten(padded)
     return children, [PADDED_VALUES, PADDED_SIZES], functools.partial(_rebuild, side)
 
@@ -181,7 +181,7 @@ def plan_padding(
 
 @functools.lru_cache(maxsize=256)
 def _fill_bits(value: Any, _spelling: str, dtype: Any, cast: Any, casts_fill: bool) -> int:
-    """The spelling tells 0.0 from -0.0."""
+    """The bits that fill the padding. `_spelling` lets the cache tell 0.0 from -0.0."""
     fill = _fill(value, dtype, cast)
     raw = (fill.to(cast) if casts_fill else fill).view(torch.uint8)
     return int.from_bytes(bytes(raw.tolist()), sys.byteorder)
@@ -195,7 +195,7 @@ def _fill(value: Any, dtype: torch.dtype, cast: torch.dtype) -> torch.Tensor:
 
 
 def _holds(dtype: torch.dtype, value: Any) -> bool:
-    """A floating-point dtype may round it."""
+    """Whether the dtype can hold the value. A floating-point dtype may round it."""
     if value.imag != 0 and not dtype.is_complex:
         return False
     if dtype.is_floating_point or dtype.is_complex:
@@ -219,7 +219,7 @@ def _multiples(multiple_of: int | tuple[int, ...], rank: int) -> tuple[int, ...]
 
 
 def pad_plainly(tensors: tuple[Any, ...], style: Style) -> tuple[torch.Tensor, torch.Tensor]:
-    """The values and the sizes, for what the engine does not pad. It finds the faults too."""
+    """Pads with PyTorch what the engine cannot, and raises for items that are not valid."""
     value, multiple_of, side = style
     items = [_as_tensor(index, item) for index, item in enumerate(tensors)]
     rank = 1 if isinstance(multiple_of, int) else len(multiple_of)

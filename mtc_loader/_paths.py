@@ -14,7 +14,7 @@ class Field(str):
 
 
 class QualifiedField(Field):
-    """Is spelled `Class.name`, so that no option that names a key of the user's matches it."""
+    """A field that is spelled `Class.name`, so that a key in the user's options never matches."""
 
     __slots__ = ()
 

@@ -25,7 +25,7 @@ def _system_has_tbb() -> bool:
 
 
 def keep_apart() -> None:
-    """Comes before the extension is loaded. It loads a second copy first, for all others."""
+    """Loads a second copy of oneTBB for other libraries. Call this before the extension loads."""
     spare = Path(__file__).with_name("libmtc_tbb_spare.so")
     if not spare.exists():
         return  # The build uses the system's oneTBB.
@@ -35,7 +35,7 @@ def keep_apart() -> None:
 
 
 def _have_numba_try_tbb_last() -> None:
-    """Without us, it would have found none."""
+    """Keeps numba's choice of threading layer, since it would have found no oneTBB without us."""
     config = getattr(sys.modules.get("numba"), "config", None)
     if config is None:
         os.environ[_VARIABLE] = " ".join(_WITHOUT_TBB)

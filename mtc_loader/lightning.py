@@ -57,7 +57,7 @@ class PrefetchCallback(Callback):
         """
         given = {"convert_numpy": False, **options}
         self._settings = check(PrefetchOptions, given, "PrefetchCallback")
-        # By the trainer's id. A hook of one may run another, with the same callbacks.
+        # The keys are trainers' ids, since one trainer's hook may run another with this callback.
         self._runs: dict[int, Run] = {}
         self._states: dict[int, Place] = {}
         self._warned = False
@@ -67,7 +67,7 @@ class PrefetchCallback(Callback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _settings=restored(state["_settings"]), _runs={})
-        vars(self).pop("_run", None)  # Earlier versions had it.
+        vars(self).pop("_run", None)  # Pickles of commit 97c5ffb hold this attribute.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_run(trainer)

@@ -18,7 +18,7 @@ from ._prefetch import Prefetcher, inner_prefetcher, wrapping_of
 __all__ = ["enable_prefetch"]
 
 _LOADER_METHODS = [f"get_{kind}_dataloader" for kind in ("train", "eval", "test", "resumed")]
-# What each of our prefetchers was put around.
+# The loader inside each prefetcher that we have made.
 _LOADERS: "weakref.WeakKeyDictionary[Prefetcher[Any], Any]" = weakref.WeakKeyDictionary()
 
 TrainerT = TypeVar("TrainerT", bound=Trainer)

@@ -92,7 +92,7 @@ def load_into(
 
 
 def _read_all(files: Shards, device: torch.device, weights_only: bool) -> list[Any]:
-    """The next file is under way before the last one ends, so the bus never pauses."""
+    """Reads the files. Each starts before the previous one ends, so the bus never pauses."""
     starts = [formats.prepare(source, device, weights_only) for source in files.sources]
     results: list[Any] = []
     reading: deque[Callable[[], Any]] = deque()
@@ -129,7 +129,7 @@ def _read_and_cast(
 
 def _cast_whole(content: Any, device: torch.device, dtype: Any) -> Any:
     result = start_copy(content, device, dtype=dtype, convert_numpy=False).get()
-    if Outline(content).is_flat:  # Its ties stay, as they do when it is cast piece by piece.
+    if Outline(content).is_flat:  # Ties stay, as in a cast piece by piece.
         made: dict[Any, torch.Tensor] = {}
         for key, saved in content.items():
             result[key] = made.setdefault((identity_of(saved), result[key].dtype), result[key])

@@ -26,7 +26,7 @@ _ALIGNMENT = 512
 class Footprint(NamedTuple):
     """Which bytes a tensor's elements are. Two tensors with the same one are the same weight."""
 
-    #: Negative for the CPU.
+    #: The GPU's index, which is negative for the CPU.
     gpu: int
     begin: int
     end: int
@@ -36,7 +36,7 @@ class Footprint(NamedTuple):
 
 
 def footprint_of(tensor: torch.Tensor) -> Footprint | None:
-    """None unless it has elements, and they are bytes at its address."""
+    """The tensor's footprint, or None unless it has elements that are plain bytes in memory."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         return None
     if tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
@@ -51,12 +51,12 @@ def footprint_of(tensor: torch.Tensor) -> Footprint | None:
 
 
 def can_fill(target: torch.Tensor, place: Footprint | None, saved: torch.Tensor) -> bool:
-    """For a saved tensor that an outline has found, and a target with that footprint."""
+    """Whether the engine can read `saved`, which an outline has found, into this target."""
     if place is None or place.shape != saved.shape or saved.is_conj() or saved.is_neg():
         return False
     storage = target.untyped_storage()
     is_whole = place.end <= storage.data_ptr() + storage.nbytes()
-    if not is_whole or place.end - place.begin < target.nbytes:  # It is freed, or is expanded.
+    if not is_whole or place.end - place.begin < target.nbytes:  # A freed or expanded target.
         return False
     return saved.is_contiguous() or saved.permute(_order_of(saved)).is_contiguous()
 
@@ -66,7 +66,7 @@ def _order_of(tensor: torch.Tensor) -> list[int]:
 
 
 def fill_or_copy(jobs: Iterable[tuple[torch.Tensor, torch.Tensor, Stored | None]]) -> None:
-    """Does `target.copy_(saved)` for each target, saved tensor and its place. None may overlap."""
+    """Does `target.copy_(saved)` for each job. No two targets may overlap."""
     pairs = []
     for target, saved, stored in jobs:
         if stored is not None and can_fill(target, footprint_of(target), saved):
@@ -77,7 +77,7 @@ def fill_or_copy(jobs: Iterable[tuple[torch.Tensor, torch.Tensor, Stored | None]
 
 
 def fill(pairs: Iterable[tuple[torch.Tensor, Stored]]) -> None:
-    """Each pair is one that it `can_fill`, and no two targets overlap. It waits for the values."""
+    """Fills targets that pass `can_fill` and do not overlap, and waits for their values."""
     by_device: dict[torch.device, list[tuple[torch.Tensor, Stored]]] = {}
     for pair in sorted(pairs, key=lambda pair: (pair[1].source.name, pair[1].offset)):
         by_device.setdefault(pair[0].device, []).append(pair)

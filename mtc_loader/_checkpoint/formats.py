@@ -18,7 +18,7 @@ _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
 
 
 def _format_of(source: Input) -> Any:
-    """Its module."""
+    """The module that reads this file's format."""
     head = source.read(0, min(source.size, 32))
     if not head:
         raise Damaged("it is empty")
@@ -38,7 +38,7 @@ def _format_of(source: Input) -> Any:
 
 
 def _guarded(source: Input, weights_only: bool) -> bool:
-    """A pickle may hide behind a name that people trust to run no code."""
+    """The `weights_only` to use. A pickle may hide behind the trusted name `.safetensors`."""
     return source.name.endswith(".safetensors") or weights_only
 
 
@@ -51,7 +51,7 @@ def prepare(source: Input, device: torch.device, weights_only: bool) -> Start:
 
 
 def view(source: Input, weights_only: bool) -> Outline | None:
-    """None where the content cannot be known without reading the tensors."""
+    """The file's outline, or None where it cannot be known without reading the tensors."""
     with Naming(source):
         module = _format_of(source)
         mapped = MappedFile.of(source) if module is not slow else None

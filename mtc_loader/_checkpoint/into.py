@@ -28,7 +28,7 @@ class _Misfits(NamedTuple):
     wrong: dict[str, str]
 
     def errors(self, strict: bool, but_under: tuple[str, ...] = ()) -> list[str]:
-        """They begin as PyTorch's do, which programs look for."""
+        """The sentences of the error. They begin as PyTorch's do, since programs match those."""
         lists = {"Missing": self.missing, "Unexpected": self.unexpected} if strict else {}
         sentences = []
         for kind, keys in lists.items():
@@ -49,7 +49,7 @@ def require_target(target: object) -> None:
 
 
 def likely_device(target: Target) -> torch.device:
-    """A guess, which a module with its own meaning of `parameters` must not turn into an error."""
+    """Guesses the target's device, and never raises, even if `parameters` is overridden."""
     with contextlib.suppress(Exception):
         tensors = target.parameters() if isinstance(target, torch.nn.Module) else target.values()
         if type(first := next(iter(tensors))) in (torch.Tensor, torch.nn.Parameter):
@@ -58,7 +58,7 @@ def likely_device(target: Target) -> torch.device:
 
 
 def weights_of(content: Any) -> Any:
-    """Lightning, timm and many a script keep a model's weights beside the state of its training."""
+    """The model's weights, which Lightning and timm keep under "state_dict" in a checkpoint."""
     inner = content.get("state_dict") if isinstance(content, Mapping) else None
     return inner if isinstance(inner, Mapping) else content
 
@@ -145,7 +145,7 @@ def _choose(
 
 
 def _detach_from_files(state: dict[str, Any], keys: set[str], outlines: list[Outline]) -> None:
-    """The user's code may keep what it is given, and the files may change."""
+    """Copies these values out of the mapped files, which may change while user code keeps them."""
     mapped = {id(x) for each in outlines if each.mapped for x in weights_of(each.content).values()}
     state.update(copy.deepcopy({key: state[key] for key in keys if id(state[key]) in mapped}))
 

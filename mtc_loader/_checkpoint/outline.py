@@ -9,7 +9,7 @@ import torch
 
 from .reading import Array, Input, byte_count
 
-# Without it, Linux refuses a private mapping that is larger than the memory.
+# Without this flag, Linux refuses a private mapping that is larger than the memory.
 _MAP_NORESERVE = 0x4000
 
 
@@ -22,7 +22,7 @@ class Stored(NamedTuple):
 
 
 class MappedFile:
-    """Its tensors give a checkpoint its structure. The fast route never reads through them."""
+    """A checkpoint mapped into memory. Tensors over it give the structure, and are not read."""
 
     def __init__(self, source: Input) -> None:
         self.source = source
@@ -46,19 +46,19 @@ class MappedFile:
 @dataclass
 class Outline:
     content: Any
-    #: None if the content has been read after all.
+    #: The file that the content's tensors map, or None if the content has been read.
     mapped: MappedFile | None = None
 
     @property
     def is_flat(self) -> bool:
-        """Whether it is a dict of plain tensors."""
+        """Whether the content is a dict of plain tensors."""
         return type(self.content) in (dict, OrderedDict) and all(
             type(value) is torch.Tensor and not value.requires_grad and not vars(value)
             for value in self.content.values()
         )
 
     def find(self, value: Any) -> Stored | None:
-        """None unless it is a tensor whose values are bytes of this file."""
+        """The value's place in the file, or None unless it is a tensor over the file's bytes."""
         if self.mapped is None or type(value) not in (torch.Tensor, torch.nn.Parameter):
             return None
         offset = value.data_ptr() - self.mapped.address

@@ -18,7 +18,7 @@ from .._options import default_spec
 
 # Where an array starts in the file, its dtype and its shape.
 Array = tuple[int, torch.dtype, Sequence[int]]
-# Starts reading a file. What it returns waits for the content.
+# A function that starts reading a file, and returns a function that waits for the content.
 Start = Callable[[], Callable[[], Any]]
 
 T = TypeVar("T")
@@ -117,7 +117,7 @@ class Input:
 
 
 class Naming:
-    """Errors in here name the file."""
+    """A context that adds the file's name to any error raised inside it."""
 
     def __init__(self, source: Input) -> None:
         self._source = source
@@ -160,7 +160,7 @@ def require_inside_and_apart(source: Input, ranges: list[tuple[int, int, str]]) 
 
 
 def expect_reads(sources: list[Input], device: torch.device) -> None:
-    """A process's first load then pins its staging memory while the headers are being read."""
+    """Lets a process's first load pin its staging memory while the headers are being read."""
     for source in sources:
         if source.size >= _LARGE_FILE and source.direct and device.type == "cuda":
             cuda_is_usable(device)

@@ -28,7 +28,7 @@ _LARGEST_INDEX = 1 << 28
 
 class Shards(NamedTuple):
     sources: list[Input]
-    #: For each of them, the keys that an index says it holds.
+    #: For each source, the keys that an index says it holds.
     promised: list[list[str]]
 
     def merge(self, contents: list[Any], as_dict: bool = False) -> Any:
@@ -100,9 +100,12 @@ def _checkpoint_in(folder: Path) -> Path:
 
 
 def _rivals(folder: Path, indexes: list[str], wholes: list[str]) -> list[str]:
-    """`save_pretrained` leaves an earlier index or model in place, and a download of one format
+    """The names that could each be the folder's checkpoint.
+
+    `save_pretrained` leaves an earlier index or model in place, and a download of one format
     often brings the other's index. So an index counts only with a shard. It hides its shards, and
-    the whole model of its own name."""
+    the whole model of its own name.
+    """
     try:
         shards = {name: [path for path, _ in _read_index(folder / name)] for name in indexes}
     except ValueError:
@@ -114,7 +117,7 @@ def _rivals(folder: Path, indexes: list[str], wholes: list[str]) -> list[str]:
 
 
 def _read_index(path: Path) -> list[tuple[Path, list[str]]]:
-    """The shards lie beside its name. In a download cache, that is a link to somewhere else."""
+    """Lists the shards and their keys. They lie beside `path`, even if that is a link."""
     if path.stat().st_size > _LARGEST_INDEX:
         raise ValueError(f"cannot load {path}: an index may hold at most 256 MiB")
     try:

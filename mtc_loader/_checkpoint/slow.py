@@ -10,7 +10,7 @@ from .reading import AS_TORCH_DOES, Damaged, Input, Start
 
 
 def prepare(source: Input, device: torch.device, weights_only: bool) -> Start:
-    """For the legacy formats, which have no header."""
+    """Prepares to read a file in a legacy format, which has no header to check."""
     return lambda: partial(load, source, device, weights_only, most_bytes=source.size)
 
 

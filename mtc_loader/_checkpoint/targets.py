@@ -22,9 +22,9 @@ class Turn(enum.Enum):
 
 @dataclass
 class Survey:
-    """The user's code is taken to touch its own module, and what is inside that."""
+    """A target's tensors and hooks. A hook is assumed to touch only its own module's tree."""
 
-    #: In the order of their loading.
+    #: The target's tensors by key, in the order of their loading.
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     turns: dict[str, Turn] = field(default_factory=dict)
     extra_states: list[str] = field(default_factory=list)
@@ -47,7 +47,7 @@ def identity_of(tensor: torch.Tensor) -> Footprint | int:
 
 
 def apart(identities: Iterable[Hashable]) -> list[Footprint]:
-    """The footprints among them that surely share no byte with another."""
+    """The footprints among the identities that surely share no byte with another."""
     places = sorted((x for x in identities if isinstance(x, Footprint)), key=lambda x: x[:2])
     is_apart, furthest = [True] * len(places), 0
     for index, place in enumerate(places[1:], start=1):

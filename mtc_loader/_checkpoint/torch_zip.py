@@ -37,7 +37,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BEST_DEFLATE_RATIO = 1032
 # PyTorch's reader alone needs these records, and finding them would hold up a small file's copy.
 _LEFT_TO_TORCH = (".", "version")
-# The state of a training run is made of these.
+# These calls read no tensor, and are all that the state of a usual training run needs.
 _BLIND_CALLS = {
     *(f"collections {name}" for name in ("OrderedDict", "Counter", "defaultdict")),
     *(f"__builtin__ {name}" for name in ("set", "dict", "list")),
@@ -100,16 +100,17 @@ def view(mapped: MappedFile, weights_only: bool) -> Outline | None:
 
 
 def _is_restricted(weights_only: bool) -> bool:
-    """Where the environment has a say, what this refuses is left to `torch.load`.
+    """Whether to unpickle with the restricted unpickler.
 
-    To that, None means its default, and not False.
+    Where the environment decides, a file that this refuses is left to `torch.load`. That function
+    takes None for its default, and not for False.
     """
     is_asked = weights_only is None or bool(weights_only)
     return is_asked or "TORCH_FORCE_WEIGHTS_ONLY_LOAD" in os.environ
 
 
 def _unless_refused(weights_only: bool) -> contextlib.suppress:
-    """`torch.load` explains what weights_only has refused, and how to allow it."""
+    """Suppresses a refusal, so that `torch.load` runs and explains how to allow the file."""
     return contextlib.suppress(*[pickle.UnpicklingError] * _is_restricted(weights_only))
 
 
@@ -157,7 +158,7 @@ def _is_plain(source: Input, records: dict[str, _Record]) -> bool:
 
 
 def _storages_in(records: dict[str, _Record]) -> list[Array]:
-    """PyTorch finds a record whatever the case of its name."""
+    """The archive's storages. PyTorch finds a record whatever the case of its name."""
     storages = [record for name, record in records.items() if name.lower().startswith("data/")]
     return [(record.offset, torch.uint8, [record.size]) for record in storages]
 
@@ -196,9 +197,10 @@ def _is_blind(call: str) -> bool:
 
 
 def _may_read_values(source: Input, records: dict[str, _Record], weights_only: bool) -> bool:
-    """Sparse tensors check their indices, for one, and a user's class can do anything."""
+    """Whether unpickling may read values, as a sparse tensor or a user's class can."""
     program = source.read(records["data.pkl"].offset, records["data.pkl"].size)
-    # Such a pickle can name a global in one way alone, and a search is far quicker than parsing.
+    # A restricted pickle of protocol 2 names a global in one way only, and a search is far quicker
+    # than parsing.
     if _is_restricted(weights_only) and program.startswith(_PROTOCOL_2):
         calls = (b" ".join(parts).decode("latin-1") for parts in _GLOBAL.findall(program))
         if all(map(_is_blind, calls)):

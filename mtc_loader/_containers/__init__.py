@@ -1,4 +1,4 @@
-"""Decides what the walk does with each type. It handles list, tuple and dict itself."""
+"""Decides what the C++ walk does with each type other than list, tuple and dict."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -67,7 +67,7 @@ def classify_for_walk(cls: type, in_worker: bool) -> _C.Treatment | _C.Record | 
     record = records.record_of(cls)
     if issubclass(cls, Pad):
         return _C.Treatment.PAD
-    # Each of these can come true after the record has been described.
+    # Each of these conditions can become true after `record_of` has cached the record.
     if (
         record is None
         or hasattr(cls, "to")
@@ -100,12 +100,12 @@ def classify(cls: type, in_worker: bool = False) -> _C.Treatment | Opener:
 
 
 class Movement(NamedTuple):
-    """What a framework moves. All of them open any Mapping, and call any object's `.to()`."""
+    """A framework's rules for moving a batch. Each opens any Mapping, and calls any `.to()`."""
 
     opens_sequences: bool
 
     def classify(self, cls: type, in_worker: bool) -> _C.Treatment | _C.Record | Opener:
-        """For a walk that takes the place of the framework's, and so must leave nothing to it."""
+        """Classifies for a walk that replaces the framework's, and must move all that it would."""
         found = classify_for_walk(cls, in_worker)
         if found == _C.Treatment.UNTOUCHED or found is standard.open_mapping:
             return leftovers.treatment_of(cls, self.opens_sequences)

@@ -1,4 +1,4 @@
-"""Containers of other libraries. None is imported: its objects come only once it has been."""
+"""Containers of other libraries, which are found without importing those libraries."""
 
 import copy
 from collections import UserDict
@@ -74,14 +74,14 @@ def _rebuild_tensordict(
     device: torch.device | None,
 ) -> Any:
     device = device or old_device
-    # Given a device, it would move the excluded entries too.
+    # Given a device, the TensorDict would move the excluded entries too.
     if any(getattr(child, "device", device) != device for child in children):
         device = None
     return cls(dict(zip(keys, children, strict=True)), device=device, non_blocking=True, **settings)
 
 
 def _open_graph(graph: Any) -> Parts:
-    """The copy keeps what `to_data_list()` needs, which PyG's own `.to()` leaves on the CPU too."""
+    """A shallow copy keeps what `to_data_list()` needs on the CPU, as PyG's own `.to()` does."""
     shell = copy.copy(graph)
     places, children = [], []
     for index, store in enumerate(shell.stores):

@@ -9,7 +9,7 @@ from .._paths import Field, Position
 from .protocol import Parts
 
 REGISTRY: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
-#: Those among them that stand for their subclasses too.
+#: The registered classes that stand for their subclasses too.
 INHERITED: set[type] = set()
 
 

@@ -31,10 +31,11 @@ class _Shell(NamedTuple):
     item_keys: tuple[Any, ...] | None
     # A deque's maxlen, or a defaultdict's factory.
     setting: Any
-    # In their order. None stands in for those that `moved` and `aliases` name.
+    # The attributes, in order. None stands in for those that `moved` and `aliases` name.
     attributes: dict[str, Any]
     moved: tuple[str, ...]
-    # Attributes that are the item of the same name. None if the mapping is its own __dict__.
+    # Attributes that are the item of the same name. This is None if the mapping is its own
+    # __dict__.
     aliases: tuple[str, ...] | None
 
 
@@ -50,7 +51,7 @@ def opener_for(cls: type) -> Opener | None:
 
 
 def pickles_its_own_way(cls: type) -> bool:
-    """Whether its parts may not be what it sends to another process."""
+    """Whether the class customises pickling, so that a worker might not send its parts."""
     names = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
     methods = [getattr(cls, name, None) for name in names]
     standard = (None, "builtins", "collections", "dataclasses")
@@ -174,7 +175,7 @@ def _new_record(shell: _Shell, items: Any) -> Any:
 
 
 def open_mapping(obj: Mapping[Any, Any]) -> Parts | _C.Treatment:
-    """Any other mapping has only its constructor to be rebuilt with, so it is if it must be."""
+    """Opens any other mapping, but only if it holds arrays, since its constructor must run."""
     items = dict(obj)
     if not _holds_arrays(items):
         return _C.Treatment.UNTOUCHED

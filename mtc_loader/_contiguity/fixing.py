@@ -12,13 +12,13 @@ from .._extension import _C
 from .._paths import format_path
 from .report import record_copy
 
-# Looked up here, where Dynamo does not trace it.
+# The registry is looked up at import, where Dynamo does not trace the look-up.
 _PYTREE_NODES: dict[Any, Any] = getattr(_compat.pytree(), "SUPPORTED_NODES", {})
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
 def format_to_copy_to(tensor: torch.Tensor, wanted: torch.memory_format) -> Any:
-    """None if the tensor will do as it is."""
+    """The memory format to copy the tensor to, or None if it needs no copy."""
     if tensor.layout != torch.strided and not tensor.is_nested:
         return None
     if wanted == torch.preserve_format:
@@ -34,7 +34,7 @@ def format_to_copy_to(tensor: torch.Tensor, wanted: torch.memory_format) -> Any:
 
 
 class Fixer:
-    """Serves one call. A container is rebuilt only if something in it was copied."""
+    """Fixes the arguments of one call. It rebuilds only the containers that hold a copy."""
 
     def __init__(self, function: str, memory_format: torch.memory_format) -> None:
         self._function = function
@@ -97,12 +97,12 @@ def _open(value: Any) -> Any:
 
 
 def fix_while_compiling(value: Any, wanted: torch.memory_format) -> Any:
-    """The same in code that Dynamo traces without a break. The compiler places the copies."""
+    """Does a Fixer's work in code that Dynamo traces without a graph break."""
     return _traced(value, wanted)[0]
 
 
 def _traced(value: Any, wanted: torch.memory_format) -> tuple[Any, bool]:
-    """Also says whether it changed anything, as Dynamo cannot compare containers with `is`."""
+    """Returns the fixed value and whether it changed, as Dynamo cannot test that with `is`."""
     if isinstance(value, torch.Tensor):
         chosen = format_to_copy_to(value, wanted)
         return (value, False) if chosen is None else (value.contiguous(memory_format=chosen), True)

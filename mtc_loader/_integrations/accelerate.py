@@ -23,7 +23,7 @@ class AccelerateAdapter(Adapter):
 
     def wrapping_of(self, source: Any) -> Wrapping | None:
         cls = loaded(_LOADERS, "DataLoaderAdapter")
-        # Its `__class__` claims to be the inner loader's.
+        # The loader's `__class__` claims to be that of its inner loader, which fools isinstance().
         if not cls or not issubclass(type(source), cls) or "base_dataloader" not in vars(source):
             return None
         dispatcher = loaded(_LOADERS, "DataLoaderDispatcher")
@@ -49,7 +49,7 @@ class AccelerateAdapter(Adapter):
 
 
 def _state() -> Any:
-    """None until the program has made an Accelerator."""
+    """Accelerate's process state, or None until the program has made an Accelerator."""
     is_initialized = loaded("accelerate.state", "is_initialized")
     return (
         loaded("accelerate.state", "PartialState")()

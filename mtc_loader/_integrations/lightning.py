@@ -27,7 +27,7 @@ _UNSHARDED = (
 
 
 def _inside(loader: object) -> object:
-    """What the user's own prefetchers have been put around."""
+    """The source inside the user's own prefetchers, or the loader itself if it is none."""
     while isinstance(loader, Prefetcher) and not pipeline_of(loader).is_inner:
         loader = pipeline_of(loader).source.iterable
     return loader
@@ -84,7 +84,7 @@ def _guard(steps: _compat.SetUpSteps) -> Undo:
 
 
 def _may_have_a_trainer() -> bool:
-    """It searches the heap, once for a Prefetcher that is older than the import of Lightning."""
+    """Searches the heap. This runs once, for a Prefetcher made before Lightning's import."""
     trainers = tuple(filter(None, (_compat.loaded(package, "Trainer") for package in PACKAGES)))
     return gc.get_freeze_count() > 0 or any(issubclass(type(x), trainers) for x in gc.get_objects())
 
@@ -92,7 +92,7 @@ def _may_have_a_trainer() -> bool:
 class LightningAdapter(Adapter):
     """A Trainer has no hook that sees a loader first, so three of its steps are wrapped.
 
-    That lasts while the user has a Prefetcher around a DataLoader. For anything else, the wrappers
+    The wrappers stay while the user has a Prefetcher around a DataLoader. For anything else, they
     only call what they wrap.
     """
 
@@ -116,7 +116,7 @@ class LightningAdapter(Adapter):
         if was_guarded:
             return False
         if self._is_guarded():
-            return _may_have_a_trainer()  # If so, its trial has begun without the guard.
+            return _may_have_a_trainer()  # A Trainer's trial would have begun unguarded.
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if distributed and lacks_sharding(loader):
             warnings.warn(f"If this Prefetcher feeds a Trainer: {_UNSHARDED}", stacklevel=3)

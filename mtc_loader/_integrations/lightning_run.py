@@ -35,7 +35,7 @@ def _hook_is_overridden(trainer: Any, name: str) -> bool:
 
 
 def _is_known(trainer: Any) -> bool:
-    """The order of the hooks cannot be probed, so another major version counts as unknown."""
+    """Whether we know this Lightning's hooks. Their order cannot be probed, so only 2.x counts."""
     own = [name for name in PACKAGES if isinstance(trainer, _compat.loaded(name, "Trainer") or ())]
     if not own or not str(_compat.loaded(own[0], "__version__")).startswith("2."):
         return False
@@ -54,7 +54,7 @@ class Place:
         self._iterator = weakref.ref(iterator) if _compat.is_loaders_iterator(iterator) else None
 
     def holds_for(self, loader: object) -> bool:
-        """Lightning drops a loader's iterator as it tears down. The next one is not ahead."""
+        """Whether the state still applies. An iterator that was made after the run is not ahead."""
         iterator = _compat.kept_iterator(loader)
         is_same = self._iterator is not None and self._iterator() is iterator
         return is_same or not _compat.is_loaders_iterator(iterator)
@@ -90,7 +90,7 @@ class Run:
         # That hook must see CPU data, so the upload waits until it has run.
         early = not _hook_is_overridden(trainer, "on_before_batch_transfer")
         self._prefetch_to = self._device if early else CPU
-        # It must also see the data as the loader made it.
+        # The hook must also see the data as the loader made it.
         unchanged = {"convert_numpy": False, **dict.fromkeys(SHAPING)}
         # Lightning's fetcher may take a batch while the step still has the last, so `out` waits.
         self._settings = settings | ({"out": None} if early else unchanged)
@@ -108,7 +108,7 @@ class Run:
         # By the prefetcher's id, what it has delivered and no loop has shown yet. Lightning's own
         # fetcher holds one batch back.
         self._delivered: dict[int, deque[Any]] = {}
-        # Each CombinedLoader that is in use, with what its list holds while we are in it.
+        # Each CombinedLoader that is in use, with the prefetchers that we put into its list.
         self._holders: list[tuple[Any, list[Any]]] = []
         self._logged_for: object = None
         self._logged = (0, 0.0)
@@ -120,7 +120,7 @@ class Run:
         self._patch(trainer.precision_plugin, "convert_input", self._note_arrival)
 
     def adopt_early_loaders(self) -> None:
-        """`estimated_stepping_batches` sets them up, and may have run before the callback."""
+        """Wraps the loaders that `estimated_stepping_batches` has set up before the callback."""
         combined = _compat.combined_loader(self._trainer.fit_loop)
         if combined is None:
             return
@@ -132,7 +132,7 @@ class Run:
                 iterators[index] = iter(loader)
 
     def end(self) -> dict[int, Place]:
-        """Returns, by its id, the place of each training loader that has run ahead of it."""
+        """Undoes the patches. Returns the states of the training loaders that are ahead, by id."""
         combined = _compat.combined_loader(self._trainer.fit_loop)
         ours = [] if combined is None else filter(self._is_ours, combined.flattened)
         pipelines = list(map(pipeline_of, ours))
@@ -149,7 +149,7 @@ class Run:
         }
 
     def log_wait(self, every: int, is_over: bool = False) -> None:
-        """Once the run `is_over`, Lightning has counted its last step."""
+        """Logs the mean wait. Once the run `is_over`, Lightning has counted its last step."""
         trainer = self._trainer
         combined = _compat.combined_loader(trainer.fit_loop)
         ours = [loader for loader in combined.flattened if self._is_ours(loader)]
@@ -180,7 +180,7 @@ class Run:
         return pipeline_of(loader).source.iterable if self._is_ours(loader) else loader
 
     def _set_up_data(self, loop: Any, original: Callable[[], None]) -> None:
-        for combined, _ in self._holders:  # The user may give two loops the same one.
+        for combined, _ in self._holders:  # Two loops may share one CombinedLoader.
             self._leave(combined)
         original()
         for combined in self._combined_loaders():
@@ -244,7 +244,7 @@ class Run:
         return batch
 
     def _claim(self, batch: Any) -> bool:
-        """Whether it is a delivered batch, or a CombinedLoader's container of nothing else."""
+        """Whether `batch` is one that we delivered, or a container of only such batches."""
         for delivered in self._delivered.values():
             for index, candidate in enumerate(delivered):
                 if candidate is batch:
@@ -271,7 +271,7 @@ class Run:
         return _compat.after_transfer(self._trainer.lightning_module, batch, dataloader_idx)
 
     def _shape_each(self, batch: Any) -> Any:
-        """As prefetchers would have: `dtype` and `transform` see one loader's batch at a time."""
+        """Moves a combined batch. As in a prefetcher, `dtype` and `transform` see one loader's."""
         if all(self._all_settings[name] is None for name in ("dtype", "transform")):
             return self._shape(batch)
         loaders, pytree = _compat.loaders_in_step(self._trainer), _compat.pytree()

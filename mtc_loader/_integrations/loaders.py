@@ -32,6 +32,7 @@ class TimmAdapter(Adapter):
 
 class LitdataAdapter(Adapter):
     def forbids_asking_yet(self, source: Any) -> bool:
-        # Its dataset would overwrite the epoch of a loaded state with the one that it had before.
+        # The loader's dataset would overwrite the epoch of a loaded state with the one that it had
+        # before.
         cls = loaded("litdata", "StreamingDataLoader")
         return cls is not None and isinstance(source, cls) and getattr(source, "restore", True)

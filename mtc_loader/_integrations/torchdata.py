@@ -33,7 +33,7 @@ class TorchdataAdapter(Adapter):
             return []
         nodes, found = [source.root if isinstance(source, loader) else source], []
         seen = set()
-        for node in nodes:  # It grows meanwhile.
+        for node in nodes:  # The list grows during the loop.
             if isinstance(node, base) and id(node) not in seen:
                 seen.add(id(node))
                 parts = vars(node)

@@ -15,15 +15,15 @@ class Wrapping(NamedTuple):
     #: Where the framework wants the batches, and what it would have moved there.
     target: DeviceLike
     movement: Movement
-    #: Whether it joins and splits its inner loader's batches.
+    #: Whether the wrapping loader joins and splits its inner loader's batches.
     regroups: bool = False
 
 
 class Adapter:
-    """Each method has the answer of a library that does not care."""
+    """Describes one library's loaders. Each default is right for a source that it does not know."""
 
     def wrapping_of(self, source: object) -> Wrapping | None:
-        """For a loader that moves its batches itself, so that we must stand inside it."""
+        """Describes a loader that moves its batches itself, and so needs the prefetcher inside."""
         return None
 
     def loader_behind(self, source: object) -> Any:
@@ -31,7 +31,7 @@ class Adapter:
         return None
 
     def keeper_of(self, source: object) -> tuple[object, str] | None:
-        """For such a source: the object and the attribute that keep the loader's iterator."""
+        """The object and the attribute that keep the iterator of `loader_behind(source)`."""
         return None
 
     def loaders_inside(self, source: object) -> list[Any]:
@@ -47,10 +47,10 @@ class Adapter:
         return False
 
     def get_ready(self, holder: object, movement: Movement | None) -> None:
-        """A prefetcher around a DataLoader is being made. It lives for as long as `holder`."""
+        """Is called as a prefetcher around a DataLoader is made. `holder` lives as long as that."""
 
     def before_iter(self, holder: object, loader: object) -> bool:
-        """The user's own such prefetcher is being iterated. This may warn or raise.
+        """Is called by `iter()` of the user's prefetcher around a DataLoader. It may warn or raise.
 
         Returns whether this `iter()` might be a trial that is never read.
         """
@@ -71,7 +71,7 @@ def wrapping_of(source: object) -> Wrapping | None:
 def iterate_around(loader: Any, wrapping: Wrapping, inner: Any) -> Generator[Any, None, None]:
     """Iterates a wrapping loader with `inner` in place of its own inner loader."""
     attributes = vars(loader)
-    # With no device it does not walk the batch a second time.
+    # With no device, the wrapping loader does not walk the batch a second time.
     ours = {wrapping.inner: inner, wrapping.device: None}
     ours = {name: value for name, value in ours.items() if name in attributes}
     batches = iter(loader)

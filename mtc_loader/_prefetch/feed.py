@@ -31,7 +31,7 @@ def new_queue(
 def attach(queue: _C.BatchQueue, source: Source, iterator: Iterator[Any], plan: ReadPlan) -> None:
     """Has the queue pull from this iterator."""
     device, settings, pins = source.device, source.settings, source.pins
-    cuda_is_usable(device)  # It raises in a forked child that cannot use its GPU.
+    cuda_is_usable(device)  # This raises in a forked child that cannot use its GPU.
     classify = None if source.movement is None else source.movement.classify
     spec = _C.Spec(device, True, settings, pins, classify)
     # An upload takes every plain tensor through pinned memory of our own.
@@ -56,7 +56,7 @@ def attach(queue: _C.BatchQueue, source: Source, iterator: Iterator[Any], plan: 
         pin_slot=lambda packet: packet.channel.pin(packet.slot, spec),
         uses_cuda=torch.cuda.is_initialized,
         from_workers=plan.route in (Route.WORKERS, Route.PACKETS),
-        # As after the loader's own pinning or collating, the step may write to the dataset.
+        # The loader's own pinning or collating would let the step write to the dataset at once.
         stages_at_once=pin is not None or plan.route is Route.TABLE,
         uploads=plan.uploads,
         workers=source.loader.num_workers if plan.uploads else 0,
@@ -65,7 +65,7 @@ def attach(queue: _C.BatchQueue, source: Source, iterator: Iterator[Any], plan: 
 
 
 def _pin_objects(pin: Callable[[Any], Any], node: Any) -> Any:
-    """Pins only what may reach the user unmoved."""
+    """Pins the objects that may reach the user unmoved. The upload stages plain tensors."""
     cls = type(node)
     if isinstance(node, torch.Tensor) or cls is str:
         return node

@@ -40,7 +40,7 @@ class PassIterator(_Map):
 
 
 class Hold:
-    """A consumer's hold on a pass that reads ahead. The reader has none, so a `break` stops it."""
+    """Counts one iterator of a pass that reads ahead. The pass stops with the last one."""
 
     def __init__(self, read_ahead: ReadAhead) -> None:
         self._read_ahead = read_ahead

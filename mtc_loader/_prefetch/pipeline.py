@@ -53,18 +53,18 @@ class Pipeline:
         self.settings = settings
         self.source = Source(iterable, device, settings, movement)
         self.totals = _C.Totals()
-        #: A trainer that has made the prefetcher itself is shown each batch through this.
+        #: An integration that has made the prefetcher sets this, to see each delivered batch.
         self.on_delivery: Callable[[Any], None] | None = None
-        #: It stands inside a framework, which has seen to the sharding.
+        #: Whether the prefetcher is inside a framework, which has seen to the sharding.
         self.is_inner = movement is not None
         #: The loops of a framework's loader that this prefetcher stands inside.
         self.outer_loops: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._losses = Losses(self.source)
         # The queues of the passes that are read on demand. Only their iterators keep them alive.
         self._queues: set[weakref.ref[_C.BatchQueue]] = set()
-        # The other passes that are open.
+        # The open passes that read ahead, or that keep their iterator for the next loop.
         self._ahead: list[ReadAhead] = []
-        # The latest pass, if it is one of those, and else its plan.
+        # The latest pass if it is a ReadAhead, and otherwise its plan.
         self._latest: ReadAhead | ReadPlan | None = None
 
     def __del__(self) -> None:
@@ -109,7 +109,7 @@ class Pipeline:
 
     @property
     def snapshot(self) -> Snapshot | None:
-        """None while the source's own state is that of the last batch which was delivered."""
+        """The state as of the last delivery, or None if that is the source's own state."""
         return self._latest.snapshot if isinstance(self._latest, ReadAhead) else None
 
     def source_state(self, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +125,10 @@ class Pipeline:
             return self.source.iterable.state_dict(*args, **kwargs)
 
     def reposition(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """Calls a method that moves the source. If that fails, only a kept generator is lost."""
+        """Calls a method of the source such as `seek`, and drops what was read ahead.
+
+        If the call fails, the batches stay. A generator that `continues` had kept is closed anyway.
+        """
         iterable = self.source.iterable
         for read_ahead in passes_over(iterable):
             read_ahead.pause()
@@ -182,6 +185,6 @@ class Pipeline:
         return iterator
 
     def _open_queues(self) -> list[_C.BatchQueue]:
-        """In a forked child, the parent's are left alone."""
+        """The queues of on-demand passes, without those that a forked child has inherited."""
         queues = (reference() for reference in self._queues.copy())
         return [queue for queue in queues if queue is not None and not queue.inherited]

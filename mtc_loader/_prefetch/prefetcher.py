@@ -185,7 +185,8 @@ def _set_up(
     if wrapping := wrapping_of(source):
         # A wrapping loader that has a state asks for it after every batch, and keeps it.
         keeps_state = hasattr(source, "state_dict")
-        # It may take a batch before it yields the last, so the last steps wait for the delivery.
+        # That loader may take a batch one step early, so `transform` and `out` are applied outside
+        # it.
         inside = {"track_state": keeps_state or settings["track_state"], "transform": None}
         inner = inner_prefetcher(
             getattr(source, wrapping.inner),
@@ -201,7 +202,7 @@ def _set_up(
         return
     pipeline = Pipeline(source, device, settings, movement)
     own.update(_Prefetcher__inner=None, _Prefetcher__pipeline=pipeline)
-    # In the instance, where a static look-up finds them without calling __getattr__.
+    # The methods go into the instance, where a static look-up finds them without __getattr__.
     moves = {name: partial(pipeline.reposition, name) for name in _REPOSITIONING}
     for name, method in {"state_dict": pipeline.source_state, **moves}.items():
         if callable(getattr(source, name, None)) and not hasattr(type(prefetcher), name):
@@ -211,7 +212,7 @@ def _set_up(
 
 
 def _loader_in(source: Any) -> DataLoader[Any] | None:
-    """The source, or what it is a prefetcher of, if that is a DataLoader."""
+    """The DataLoader that the source is, or that it wraps in prefetchers. Otherwise None."""
     while isinstance(source, Prefetcher):
         source = vars(source)["_Prefetcher__source"]
     return source if isinstance(source, DataLoader) else None
@@ -220,14 +221,14 @@ def _loader_in(source: Any) -> DataLoader[Any] | None:
 def inner_prefetcher(
     source: Any, device: torch.device, settings: Settings, movement: Movement
 ) -> Prefetcher[Any]:
-    """One that stands inside a framework, and moves batches in its place."""
+    """Makes a prefetcher that moves batches in a framework's place, by that framework's rules."""
     prefetcher = Prefetcher.__new__(Prefetcher)
     _set_up(prefetcher, source, device, settings, movement)
     return prefetcher
 
 
 def rebuilt(loader: Any, rebuild: Callable[[Any], Any]) -> Any:
-    """`rebuild(loader)`. For a prefetcher, it is one like it around what its source becomes."""
+    """Returns `rebuild(loader)`. For a prefetcher, it rebuilds the source and wraps the result."""
     if not isinstance(loader, Prefetcher):
         return rebuild(loader)
     source, pipeline = vars(loader)["_Prefetcher__source"], pipeline_of(loader)
@@ -252,7 +253,7 @@ def pipeline_of(prefetcher: Prefetcher[Any]) -> Pipeline:
 
 
 class _Deferred(Iterator[Any]):
-    """Begins at its first `next()`, since `iter(source)` may start workers and draw a seed."""
+    """Puts `iter(source)` off until the first `next()`, as it may start workers and draw a seed."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline

@@ -19,11 +19,11 @@ from .tables import is_table
 
 
 class Route(enum.Enum):
-    """What the iterator is asked for."""
+    """The form in which the source's iterator gives its batches."""
 
     BATCHES = "Ordinary batches, in memory that the program may write to again."
     WORKERS = "Ordinary batches, straight from worker processes."
-    PACKETS = "The same, but those that a worker has packed stay in their slots."
+    PACKETS = "Batches from worker processes, of which the packed ones stay in their slots."
     TABLE = "The numbers of a table's rows, which the engine gathers."
 
 
@@ -115,7 +115,7 @@ def _batches_before_last_draw(source: Source) -> float:
     """How many batches can be read early, so that a `break` leaves a sampler's generator alone.
 
     A RandomSampler shuffles as it begins, and once more as it runs out, which can be while the last
-    batch is formed. Any other use of a generator cannot be foreseen.
+    batch is formed. Any other sampler's draws cannot be foreseen.
     """
     loader = source.loader
     if loader is None or isinstance(loader.dataset, IterableDataset):

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class _Untouchable:
-    """Any use of it but to return it raises an error."""
+    """An object that raises an error for any use except being passed on."""
 
     __slots__ = ()
 
@@ -18,7 +18,7 @@ class _Untouchable:
 
 
 def goes_on(source: object) -> bool:
-    """Whether it is an iterator whose `__iter__` only returns it. Many a one rewinds there."""
+    """Whether the source is an iterator whose `__iter__` only returns it, and does not rewind."""
     if not isinstance(source, Iterator):
         return False
     method: Any = type(source).__iter__

@@ -11,14 +11,14 @@ from torch.utils.data import BatchSampler, RandomSampler
 
 # The rows, the samples, the batch size and `drop_last` of the trials.
 _TRIALS = ((13, 13, 4, False), (12, 12, 3, True), (23, 9, 2, False), (7, 17, 3, True))
-# The pairs of methods that have passed them.
+# The pairs of sampler methods that have passed the trials.
 _AGREED: set[tuple[object, object]] = set()
 
 
 def agrees_with_torch() -> bool:
     """Whether a Shuffle gives the rows and the random states that the installed samplers give.
 
-    It runs their code on stand-ins, which another release may use in another way.
+    A Shuffle runs the samplers' code on stand-ins, which another release may use in another way.
     """
     methods = RandomSampler.__iter__, BatchSampler.__iter__
     if methods not in _AGREED:
@@ -61,7 +61,7 @@ class Shuffle:
         self._size = 0
         # The rows that were drawn, and that nobody has been given.
         self._rows = memoryview(b"")
-        # Those that the batch sampler has been given, and has not put into a batch.
+        # The rows that the batch sampler has been given, and has not put into a batch.
         self._lent: Iterator[int] = iter(())
 
     def batches(self) -> Iterator[list[int]]:
@@ -76,7 +76,7 @@ class Shuffle:
             self._size = 0
 
     def take(self) -> memoryview | None:
-        """What would be next in `batches`, which then skips it. None unless that is certain."""
+        """Takes the rows that `batches` would give next, or None if they are not certain."""
         size, rows = self._size, self._rows
         is_usual = 0 < size <= len(rows) and self._batcher.batch_size == size
         if not is_usual or operator.length_hint(self._lent):
@@ -127,7 +127,7 @@ class _Torch:
 
     def randperm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         rows = torch.randperm(*args, **kwargs)
-        # Inside torch.func's transforms it is a wrapper, without memory of its own.
+        # Inside torch.func's transforms the tensor is a wrapper, without memory of its own.
         is_plain = type(rows) is torch.Tensor and torch.func.debug_unwrap(rows) is rows
         return rows.as_subclass(_Shuffled) if is_plain else rows
 

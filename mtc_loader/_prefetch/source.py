@@ -32,7 +32,7 @@ class Source:
         settings: Settings,
         movement: Movement | None,
     ) -> None:
-        """With a `movement`, the prefetcher stands inside a framework."""
+        """A `movement` is given where the prefetcher moves batches in a framework's place."""
         self.iterable: Any = iterable
         self.device = device
         self.settings = settings
@@ -57,7 +57,7 @@ class Source:
 
     @cached_property
     def is_plain_iterator(self) -> bool:
-        """Whether `iter()` only returns it, so that a second loop goes on where the first ended."""
+        """Whether `iter(source)` only returns the source, so that a second loop goes on."""
         return goes_on(self.iterable)
 
     @property
@@ -95,7 +95,7 @@ class Source:
         return self.has_workers and is_stock
 
     def start(self) -> Iterator[Any]:
-        """`iter(source)`, with workers that pack."""
+        """Calls `iter(source)`. Any workers that this starts will pack their batches."""
         self._look_inside()  # A pipeline can be given more stages at any time.
         iterator, self.adopted = self.adopted, None
         with self.packing():
@@ -105,14 +105,14 @@ class Source:
         return iterator
 
     def with_late_workers(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """The iterator, such that workers pack even if a `next()` starts them."""
+        """Wraps the iterator where needed, so that workers pack even if `next()` starts them."""
         if not self._packers or not self._packs or _compat.is_loaders_iterator(iterator):
             return iterator
         return _StartingWorkers(self, iterator)
 
     @contextlib.contextmanager
     def packing(self) -> Iterator[None]:
-        """Workers that start in here pack their batches."""
+        """Workers that start inside this context pack their batches."""
         owners = self._packers if self._packs else []
         if owners and self.channel is None:
             self.channel = open_channel(self.settings)
@@ -124,7 +124,7 @@ class Source:
             yield
 
     def guard_kept_iterator(self) -> None:
-        """The source's own iterator may hold packets that came early, which nobody else may see."""
+        """Wraps the iterator that the source keeps, so that no other reader gets its packets."""
         if self._keeper is not None:
             guard_packets(getattr(*self._keeper))
 
@@ -132,7 +132,7 @@ class Source:
 class _StartingWorkers(Iterator[Any]):
     """A loader whose `__iter__` is a generator starts its workers at the first `next()`.
 
-    A pipeline around loaders may start some at any.
+    A pipeline around loaders may start workers at any `next()`.
     """
 
     def __init__(self, source: Source, iterator: Iterator[Any]) -> None:

@@ -97,7 +97,7 @@ class PrefetchStats:
         return f"The bottleneck is {cause} (up to {share:.0%} of the time is lost): try {cure}."
 
     def _bottleneck(self) -> tuple[str, str]:
-        """Its name, and the cure."""
+        """Returns the name of the bottleneck, and the cure."""
         steady_wait = self.wait_seconds - self.start_seconds
         most = max(self.start_seconds, steady_wait, self.stream_wait_seconds, self.gil_seconds)
         ahead = next((x for x in self.untried_options if x != _PERSISTENT), None)

@@ -31,7 +31,7 @@ _SKIPPED_METHODS = (
 class Table:
     """Stands in for the fetcher of an iterator that `is_table`.
 
-    For any caller but the queue whose asker it is, it changes nothing.
+    The queue that has this table as its asker gets row numbers. Any other caller gets batches.
     """
 
     def __init__(self, iterator: Any) -> None:
@@ -50,7 +50,7 @@ class Table:
         return self._fetch(indices) if _C.asker() is self else self._fetcher.fetch(indices)
 
     def batches(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """The iterator's, without the bookkeeping of its `next()` where nobody would miss that."""
+        """The iterator's batches, without the bookkeeping of its `next()` where that is unseen."""
         next_indices, fetcher = _compat.index_reader(iterator), self._fetcher
         if next_indices is None:
             return iterator
@@ -74,7 +74,7 @@ class Table:
 
 
 def _rows_of(dataset: Any, indices: list[Any] | memoryview) -> list[_C.Rows] | None:
-    """None for all that is unusual, including what the plain fetch will raise an error for."""
+    """The rows to gather, or None for anything unusual, such as an index that is not valid."""
     while type(dataset) is Subset and "__getitems__" not in vars(dataset):
         chosen = dataset.indices
         try:
@@ -105,7 +105,7 @@ def _is_index_array(array: Any) -> bool:
 
 
 def is_table(iterator: object) -> bool:
-    """It asks the iterator, since a subclass may hand out that of another loader."""
+    """Whether rows can be gathered. The iterator decides, as it may be another loader's."""
     fetching, parts = _compat.fetching_of(iterator), _compat.collation()
     if fetching is None or parts is None or fetching.collate_fn is not default_collate:
         return False

@@ -35,7 +35,7 @@ class Channel:
     """
 
     def __init__(self, options: Settings, inherited: tuple[str, int] | None = None) -> None:
-        self._options = only(Options, options)  # They are pickled for workers that are spawned.
+        self._options = only(Options, options)  # Spawned workers get these by pickle.
         self.token, self._fd = inherited or (secrets.token_hex(8), _C.SlotFile.create())
         weakref.finalize(self, os.close, self._fd).atexit = False
         self.selection = Selection.of(options)
@@ -47,9 +47,10 @@ class Channel:
         if inherited is None:
             # Closing the file is not enough: every process that was forked since holds it too.
             weakref.finalize(self, self._file.trim).atexit = False
-        #: Threads that pass its packets on to the loader's iterator, and must leave them whole.
+        #: The threads that pass this channel's packets on to the loader's iterator, and must leave
+        #: them whole.
         self.relays: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        #: The loaders whose workers send through it.
+        #: The ids of the loaders whose workers send through this channel.
         self.loader_ids: set[int] = set()
         self._groups = itertools.count(1)
         self._can_pin = True
@@ -103,7 +104,7 @@ def inherit(options: Settings, token: str, fd: Any) -> Channel:
 
 
 def open_channel(options: Settings) -> Channel | None:
-    """None, with a warning, where the system has no such memory to give."""
+    """Makes a channel, or warns and returns None where the system refuses the shared memory."""
     try:
         return Channel(options)
     except OSError as error:

@@ -43,7 +43,8 @@ class _Outbox:
 class PackedCollate:
     """Returns what the wrapped function returns, and shares its attributes.
 
-    It cannot know who calls it. So the batch is packed later, if it reaches the worker's queue.
+    This object cannot know who calls it. So the batch is packed later, if it reaches the worker's
+    queue.
     """
 
     __wrapped__: Callable[[Any], Any]

@@ -18,7 +18,7 @@ from .stacking import Holes
 
 
 def join_running_workers(iterator: object, loader: object, channel: Channel, pin: bool) -> None:
-    """Does nothing for any other iterator, or for workers that pack already."""
+    """Tells a StatefulDataLoader's running workers to pack. Any other iterator is left alone."""
     workers = _compat.stateful_workers(iterator)
     if workers is None:
         return

@@ -72,13 +72,13 @@ def starts_processes(owner: Any) -> bool:
 
 
 def can_pack(owner: Any) -> bool:
-    """Whether those processes run a loop that we know."""
+    """Whether the owner's workers are processes, and run a loop that we know."""
     return bool(owner.num_workers > 0 and _compat.worker_loops() and starts_processes(owner))
 
 
 @contextlib.contextmanager
 def packing_workers(owner: Any, channel: Channel, pin: bool) -> Iterator[None]:
-    """Workers that the owner starts in here pack. It is as it was afterwards."""
+    """Workers that the owner starts inside this context pack. Afterwards the owner is restored."""
     with _SWAPPING:
         theirs = _swap_in(owner, channel, pin)
     try:

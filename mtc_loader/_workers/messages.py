@@ -21,7 +21,7 @@ from .stacking import Holes
 
 
 class PacketOrder(NamedTuple):
-    """As a queue's asker, it gets the batches that this loader's workers have packed so."""
+    """A queue's request for packets, from this loader's workers and with this selection."""
 
     loader_id: int
     selection: Selection

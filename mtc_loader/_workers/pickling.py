@@ -30,11 +30,11 @@ class _Memory:
 
 
 class _Pickler(ForkingPickler):
-    """It has the protocol of the loader's queue. Another one changes how NumPy's arrays arrive."""
+    """Keeps the protocol of the loader's queue, since another changes how NumPy arrays arrive."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        # By the storage's id, so that its views still share their memory.
+        # The keys are the storages' ids, so that views of one storage still share it.
         self._memories: dict[int, _Memory] = {}
 
     def reducer_override(self, obj: Any) -> Any:
@@ -53,7 +53,7 @@ class _Pickler(ForkingPickler):
 
 
 def _goes_by_value(tensor: torch.Tensor) -> bool:
-    """One that is shared already may be meant to be."""
+    """Whether it is a small, plain tensor. One in shared memory may be meant to stay shared."""
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
         return False
     if tensor.requires_grad or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
@@ -72,7 +72,7 @@ def _rebuild(memory: _C.ReceivedMemory, *place: Any) -> torch.Tensor:
 
 
 def _is_stock_graph_batch(cls: Any) -> bool:
-    """Whether it is the class of PyG's batches of `Data`, or of `HeteroData`."""
+    """Whether `cls` is the class of PyG's batches of `Data`, or of `HeteroData`."""
     if len(cls.__bases__) != 2:
         return False
     batch, *graphs = (loaded("torch_geometric.data", name) for name in _GRAPH_CLASSES)
@@ -83,7 +83,7 @@ def _is_stock_graph_batch(cls: Any) -> bool:
 
 
 def _new_graph_batch(*recipe: type) -> Any:
-    """PyG's own way defines a class and reads a signature each time. The state fills it anew."""
+    """Makes an empty batch for pickle to fill. PyG's own way defines a new class each time."""
     return object.__new__(_graph_batch_class(*recipe))
 
 

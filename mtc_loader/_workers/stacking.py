@@ -33,7 +33,7 @@ class Holes:
 
 
 def collate(collate_fn: Callable[[Any], Any], samples: Any, holes: Holes | None) -> Any:
-    """`collate_fn(samples)`. It leaves holes only where no code of the user's can see one."""
+    """Returns `collate_fn(samples)`, with holes only where no user code can see one."""
     parts = _compat.collation() if collate_fn is default_collate else None
     if parts is None or parts.handlers.get(torch.Tensor) is not parts.stack:
         return collate_fn(samples)

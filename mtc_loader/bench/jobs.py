@@ -19,7 +19,7 @@ class Job:
     #: Makes the loader, tuned as its library advises.
     loader: Callable[[], Iterable[Any]]
     step: Step
-    #: Whether its best practice is to copy one batch ahead, on a second stream.
+    #: Whether the job's best practice is to copy one batch ahead, on a second stream.
     side_stream: bool = False
 
 
@@ -160,7 +160,7 @@ def table(size: int = 1024) -> Job:
     return Job(lambda: DataLoader(rows, size, shuffle=True, pin_memory=True), _perceptron())
 
 
-#: Each takes the batch size.
+#: Each job's function takes the batch size.
 JOBS: dict[str, Callable[..., Job]] = {
     job.__name__: job for job in (graphs, volumes, images, text, detector, tiny, table)
 }

@@ -68,7 +68,7 @@ def non_blocking(device: torch.device) -> Mover:
 
 
 def movers(device: torch.device, *, peers: bool = True) -> dict[str, Mover]:
-    """Ours and PyTorch's, and with `peers` the libraries that are installed."""
+    """Our mover and PyTorch's, and with `peers` those of the libraries that are installed."""
     found = {OURS: ours(device), ".to()": plain_to(device), "non_blocking": non_blocking(device)}
     if device.type == "cuda":
         found["pin + non_blocking"] = partial(
@@ -83,7 +83,7 @@ def movers(device: torch.device, *, peers: bool = True) -> dict[str, Mover]:
 
 
 def through_tensordict(device: torch.device, batch: Any) -> dict[str, Mover]:
-    """Empty unless TensorDict is installed and can move such a batch."""
+    """TensorDict's mover, if it is installed and can move such a batch."""
     tensordict = optional("tensordict")
     if tensordict is None or device.type != "cuda":
         return {}

@@ -26,7 +26,7 @@ def _ragged(count: int, least: int, most: int, make: Callable[[int], Any]) -> li
 
 
 def _race(bench: Bench, movers: Movers, batches: list[Any]) -> dict[str, float]:
-    """The last mover is the oracle."""
+    """Checks each mover's result against the last mover's, and then times them all."""
     for batch in batches:
         *results, expected = (
             rivals.map_tensors(torch.clone, move(batch)) for move in movers.values()

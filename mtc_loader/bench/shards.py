@@ -43,7 +43,7 @@ def loads(bench: Bench) -> Iterator[Table]:
                 # Before any peer, since a file that stays mapped cannot be dropped from the cache.
                 cold = _cold(bench, partial(load_into, model), folder)
                 yield Table("1.2 GB in three shards, page cache dropped", "ms", cold)
-                load_into(model, folder)  # It brings the files back into the cache.
+                load_into(model, folder)  # This brings the files back into the cache.
                 first = _first_calls(bench, folder)
                 yield Table("The first call in a process, 1.2 GB", "ms", first)
                 halved = _ways(model_like(saved, bench.device).bfloat16(), folder, saved)
@@ -111,14 +111,14 @@ def _by_fastsafetensors(target: State, device: torch.device, folder: Path) -> No
 
 
 def _ways(model: torch.nn.Module, folder: Path, saved: State) -> dict[str, Way]:
-    """Those that are installed, that work on this file system, and that give the right weights."""
+    """The loaders that are installed, work on this file system and give the right weights."""
     target = model.state_dict()
     device = next(iter(target.values())).device
     ways: dict[str, Way] = {OURS: partial(load_into, model)}
     ways["safetensors"] = partial(_by_safetensors, target, device)
     if peer := rivals.optional("instanttensor"):
         os.environ.setdefault("INSTANTTENSOR_CACHE_BUFFER", "1")
-        for name in ("MMAP", "URING_BUFFERED"):  # Its others do not use the page cache well.
+        for name in ("MMAP", "URING_BUFFERED"):  # Other back ends miss the page cache.
             way = partial(_by_instanttensor, target, device, getattr(peer.Backend, name))
             with contextlib.suppress(RuntimeError, ValueError):
                 way(folder)
@@ -136,7 +136,7 @@ def _ways(model: torch.nn.Module, folder: Path, saved: State) -> dict[str, Way]:
 
 
 def time_first_calls(function: str, folder: str, device: str) -> None:
-    """For a new process, which has put something on the GPU. It prints the ms of each call."""
+    """Runs in a new process that has used the GPU, and prints the ms of each call."""
     gpu = torch.device(device)
     model = model_like(load(folder, "meta"), gpu)
     for _ in range(4):

@@ -22,7 +22,7 @@ class Bench:
     workloads: Sequence[str]
     #: The whole jobs to run.
     jobs: Sequence[str] = ()
-    #: Their batch sizes, in place of their own.
+    #: The batch sizes to run each job with, in place of its own.
     sizes: Sequence[int] = ()
 
     def synchronize(self) -> None:

@@ -29,7 +29,7 @@ _SECONDS = 0.7
 
 
 class _Done(Exception):
-    """Its argument is the ms a step."""
+    """Ends a timed run, and carries the ms a step as its argument."""
 
 
 class _Timed(nn.Module):
@@ -72,7 +72,7 @@ def _gpt2() -> tuple[nn.Module, Callable[[Any, Any], torch.Tensor]]:
 
 
 def _resnet() -> tuple[nn.Module, Callable[[Any, Any], torch.Tensor]]:
-    """It learns the class of each scene's first object, from a crop of the image."""
+    """A ResNet that learns the class of each scene's first object, from a crop of the image."""
     from torchvision.models import resnet18
 
     def loss_of(model: Any, batch: Any) -> torch.Tensor:
@@ -163,7 +163,7 @@ def _nodes(timed: _Timed, loader: Any, with_us: bool) -> None:
     _loop(timed, timed.optimizer(), nodes.Loader(root), torch.Tensor.backward)
 
 
-#: Each with the module that it needs.
+#: Each trainer's function, with the module that it needs.
 TRAINERS = {
     "Lightning": (_lightning, "lightning.pytorch"),
     "Fabric": (_fabric, "lightning.fabric"),

@@ -15,7 +15,7 @@ from .jobs import JOBS, Job, Step
 from .table import OURS, RESIDENT, Table
 from .timing import Bench
 
-# Of a turn. The untimed steps use up what was uploaded during the other turns.
+# The steps of one turn. The untimed steps use up what was uploaded during the other turns.
 _UNTIMED_STEPS, _TIMED_STEPS = 3, 6
 
 

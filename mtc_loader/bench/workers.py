@@ -75,7 +75,7 @@ def hand_off(bench: Bench) -> Iterator[Table]:
 
 
 def _rivals(bench: Bench, loader: DataLoader[Any]) -> dict[str, Iterator[Any]]:
-    """None starts its workers before it is read. A stack of images is one buffer already."""
+    """The rivals' loops, which start no workers until they are read."""
     move = rivals.non_blocking(bench.device)
     ways = {STOCK: _lazy(move, loader)}
     if loader.batch_size is None:

@@ -9,12 +9,13 @@
 
 namespace mtc {
 
-// Views borrow the shape from their object.
+// A view borrows its sizes and strides from the object, so it must not outlive that object.
 
-// Of a tensor with plain storage. Throws if the storage is too small for the shape.
+// The tensor must have plain storage. Throws if the storage is too small for the shape.
 ArrayView view_of_tensor(const at::TensorBase& tensor);
 
-// Empty for strings, objects, dates, records, and numbers that torch has no dtype for.
+// The result is empty for arrays of strings, objects, dates, records, and numbers that torch has no
+// dtype for.
 std::optional<ArrayView> view_of_numpy(py::handle array);
 
 bool is_fortran_ordered(py::handle array);

@@ -12,16 +12,17 @@ namespace mtc {
 // The dtype that the nearest name above a leaf asks for.
 using NamedDtype = std::optional<c10::ScalarType>;
 
-// The `dtype` option.
+// The rules of the `dtype` option, which say what each leaf is cast to.
 class Casts {
  public:
   Casts() = default;
-  // None, one dtype for the floating-point leaves, or pairs of a dtype or a name and a dtype.
+  // `option` is None, one dtype for the floating-point leaves, or pairs that map a dtype or a name
+  // to a dtype.
   explicit Casts(py::handle option);
 
   bool has_dtypes() const { return has_dtypes_; }
   bool has_names() const { return static_cast<bool>(by_name_); }
-  // `key` may be null.
+  // The dtype that applies below `key`, where `above` applies to its container. `key` may be null.
   NamedDtype under(PyObject* key, NamedDtype above) const;
 
   c10::ScalarType of(c10::ScalarType dtype, NamedDtype named) const {

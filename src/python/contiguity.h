@@ -8,7 +8,8 @@
 
 namespace mtc {
 
-// The quick test behind enforce_contiguity. It may say no in doubt; Python then looks closer.
+// The quick test behind enforce_contiguity. `passes` may be false for arguments that are fine, and
+// Python then checks them exactly.
 struct ContiguityCheck {
   c10::MemoryFormat format = c10::MemoryFormat::Contiguous;
   // Whether to pass over each named parameter, and the arguments that go to *args and **kwargs.
@@ -16,7 +17,7 @@ struct ContiguityCheck {
   bool skips_other_positions = false;
   py::dict skipped_keywords;
   bool skips_other_keywords = false;
-  // Types that are known to hold no tensor. Python adds to it.
+  // Types that are known to hold no tensor. Python adds types as it meets them.
   py::set opaque_types;
 
   bool passes(const py::tuple& args, const py::dict& kwargs) const;

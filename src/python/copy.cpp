@@ -103,7 +103,7 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
   without_gil([&] { transfer_ = ours.start(std::move(request), circumstances.background); });
   if (transfer_->reads_sources()) {
     for (const py::object& tensor : sources_.tensors) {
-      sources_.storages.push_back(tensor_of(tensor.ptr()).storage());  // Reserved, so no throw.
+      sources_.storages.push_back(tensor_of(tensor.ptr()).storage());  // This cannot throw.
     }
   }
 }
@@ -167,7 +167,7 @@ void Copy::build() {
 }
 
 void Copy::hand_to(const DeviceStream& consumer, bool tracked) {
-  results().hand_to(consumer, !tracked && !handed_);  // Once handed over, their addresses stay.
+  results().hand_to(consumer, !tracked && !handed_);  // Outputs never move twice.
   if (consumer.stream != start_.stream) {
     for (const py::object& leaf : moved_) {
       call(hooks().use_on_current_stream, leaf, py::bool_(tracked));
@@ -204,7 +204,7 @@ py::object Copy::get() {
   }
   const bool tracked = consumer.device->tracks_use();
   const bool has_late_work = tree_.has_late_work();
-  // All that can be is done while the last bytes travel.
+  // Where it is safe, the structure is rebuilt while the last bytes travel.
   const bool early = tracked && !tree_.has_custom_nodes();
   if (early) {
     peek();
@@ -324,7 +324,7 @@ bool Copy::release_sources(bool wait) {
   } else if (transfer_->reads_sources()) {
     return false;
   }
-  // Their destructors may release the GIL, so the member is emptied first.
+  // The sources' destructors may release the GIL, so the member is emptied first.
   const Sources released = std::exchange(sources_, {});
   return true;
 }

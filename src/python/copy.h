@@ -27,7 +27,7 @@ struct Circumstances {
   bool restore = false;
 };
 
-// The Python side of one transfer: it owns all that needs the GIL to be let go of.
+// The Python side of one transfer. It owns every object that needs the GIL to be freed.
 // ready() and release_sources() may run beside any other method; the others take turns.
 class Copy : public OwnedByProcess {
  public:
@@ -42,14 +42,15 @@ class Copy : public OwnedByProcess {
   // Does or waits for the CPU's part of the work.
   void send();
   bool ready();
-  // The result, once it is complete.
+  // Waits until the result is complete, and returns it.
   py::object get();
-  // The result, before it holds its values.
+  // Returns the result at once, although its tensors may not hold their values yet.
   py::object peek();
 
-  // Does all that take() would have to wait for on the host. Any error is left for take().
+  // Does ahead of time the work that take() would wait for on the host. Any error is left for
+  // take().
   void prepare();
-  // The wait on the host that take() begins with. It raises only what a signal handler raises.
+  // Does the wait on the host that take() begins with. It raises only what a signal handler raises.
   void await_handover();
   // Hands the result over, once. On a GPU, the current stream waits for it and the host does not.
   py::object take();
@@ -57,19 +58,21 @@ class Copy : public OwnedByProcess {
   // Takes the result, and writes it into `out` on the current stream. get() then returns that.
   void write_to(py::handle out);
 
-  // Lets go of the sources if nothing reads them, and says whether it has.
+  // Releases the sources once nothing reads them, and returns whether they are released.
   bool release_sources(bool wait);
 
-  // For the garbage collector, while no other method runs.
+  // Shows the garbage collector the Python objects that the copy holds. No other method may be
+  // running.
   int traverse(visitproc visit, void* arg) const;
 
   bool reads_sources() { return transfer_->reads_sources(); }
   bool in_callers_stream() const { return transfer_->in_callers_stream(); }
   Device& target() const { return *start_.device; }
   const Tally& tally() const { return tally_; }
-  // The staging that went on after the constructor.
+  // The time spent staging after the constructor had returned.
   double background_seconds() const;
-  // After take(): times the stream's wait for the copy. Null if that was complete.
+  // A stopwatch for the wait that take() has put into the stream, or null if the copy was complete
+  // by then.
   StopwatchPtr take_stream_wait() { return std::move(stream_wait_); }
 
  private:
@@ -91,13 +94,13 @@ class Copy : public OwnedByProcess {
   Tree tree_;
   Sources sources_;
   std::vector<py::object> moved_;
-  // They follow the leaves' own `.to()` calls, in the streams that those were queued in.
+  // These events follow the leaves' own `.to()` calls, in the streams that those were queued in.
   c10::SmallVector<EventPtr, 1> moves_done_;
   std::shared_ptr<Transfer> transfer_;
   std::optional<Results> results_;
   py::object result_;
   StopwatchPtr stream_wait_;
-  // Follows what was queued in the caller's stream to complete the result.
+  // This event follows the work that was queued in the caller's stream to complete the result.
   EventPtr late_work_;
   std::optional<c10::Stream> late_stream_;
   bool handed_ = false;

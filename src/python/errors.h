@@ -13,7 +13,7 @@ void translate_error(std::exception_ptr error);
 py::object exception_of(const py::error_already_set& error);
 py::object exception_of(const std::exception_ptr& error);
 
-// Makes it this thread's Python error.
+// Makes `error` this thread's current Python exception.
 void set_error(const py::object& error);
 [[noreturn]] void raise(const py::object& error);
 // Raises an error that was caught earlier, with the context and the traceback that it had.

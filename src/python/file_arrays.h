@@ -4,11 +4,12 @@
 
 namespace mtc {
 
-// A list of row-major tensors, each with its own memory, from (file offset, dtype, shape) tuples.
+// Plans a list of new row-major tensors, each with its own memory. `arrays` holds tuples of a file
+// offset, a dtype and a shape.
 Walk walk_file_arrays(const py::list& arrays);
 
-// From (file offset, tensor) tuples: the file's bytes go into those row-major tensors, which no
-// queued work may use. The result is the list itself.
+// Plans to read a file into existing row-major tensors, which no queued work may use. `places`
+// holds tuples of a file offset and a tensor, and is also the copy's result.
 Walk walk_file_places(const py::list& places, c10::Device device);
 
 }  // namespace mtc

@@ -25,7 +25,7 @@ auto parking_at_exit(Work work) {
   }
 }
 
-// All that this thread has spent in without_gil().
+// The total time that this thread has spent in without_gil().
 inline thread_local Clock::duration time_without_gil{};
 
 template <typename Work>
@@ -57,7 +57,7 @@ inline pybind11::object checked(PyObject* new_reference) {
   return pybind11::reinterpret_steal<pybind11::object>(new_reference);
 }
 
-// The way to run Python code, which may let go of the GIL and want it back.
+// Calls a Python function. Python code may release the GIL, so each call needs parking_at_exit().
 template <typename... Handles>
 pybind11::object call(pybind11::handle function, const Handles&... arguments) {
   const std::array<PyObject*, sizeof...(Handles)> list{arguments.ptr()...};

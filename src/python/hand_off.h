@@ -9,12 +9,13 @@
 
 namespace mtc {
 
-// In the trainer: a batch that is still in its slot. Dropping it frees the slot.
+// A worker's batch that has reached the training process, and is still in its slot. Dropping the
+// packet frees the slot.
 struct Packet {
   py::object channel;
   std::shared_ptr<Slot> slot;
   py::list objects;
-  // Whether its loader would have pinned it.
+  // Whether the loader would have pinned the batch.
   bool pin;
 };
 
@@ -26,12 +27,13 @@ struct PackedBatch {
   py::list hole_views;
 };
 
-// In a worker: writes the batch into a slot. `holes` are tensors in it that hold no values yet, and
-// get a place for the caller to fill. The slot is null if the batch has no array to pack.
+// A worker calls this to write the batch into a slot. `holes` are tensors in the batch that hold no
+// values yet, and get a place for the caller to fill. The slot is null if the batch has no array to
+// pack.
 PackedBatch pack_batch(const std::shared_ptr<SlotFile>& file, py::handle batch, const Spec& spec,
                        const py::list& holes, bool even_empty);
 
-// In the trainer: page-locks the slot for the spec's GPU, unless it has been. Throws if it cannot.
+// Page-locks the slot for the spec's GPU, unless it is locked already. Throws if CUDA refuses.
 void pin_slot(Slot& slot, const Spec& spec);
 
 Walk walk_slot(std::shared_ptr<Slot> slot, const py::list& objects, const Spec& spec,

@@ -26,7 +26,7 @@ struct Hooks {
   py::object find_overlap;
 };
 
-// Never destroyed: that would come after the interpreter's end.
+// The hooks are never destroyed, because that would happen after the interpreter has ended.
 inline Hooks& hooks() {
   static auto* const instance = new Hooks;
   return *instance;

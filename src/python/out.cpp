@@ -146,7 +146,8 @@ class Writer {
     }
   }
 
-  // Afterwards each extent ends where the furthest so far does.
+  // This also extends each extent to the furthest end so far, which keeps the ends sorted for
+  // set_aside_if_written().
   void check_overlap() {
     for (size_t first = 0, last = 0; first < written_.size(); first = ++last) {
       for (; last + 1 < written_.size() && written_[last + 1].begin < written_[last].end; ++last) {

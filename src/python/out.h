@@ -6,8 +6,8 @@
 namespace mtc {
 
 // Writes each tensor of the batch into the one at the same place of `out`, in the stream's order,
-// and returns the batch with those in their place. If it raises an error that names a place,
-// nothing has been written. It can be repeated after an interrupt.
+// and returns the batch with the tensors of `out` in place of its own. After an error that names a
+// place, nothing has been written. The call can be repeated after an interrupt.
 py::object write_out(py::handle batch, py::handle out, const py::object& device,
                      const py::frozenset& exclude, const DeviceStream& stream);
 

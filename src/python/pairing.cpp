@@ -21,7 +21,7 @@ bool moves_itself(const Node& node) {
          py::hasattr(py::type::handle_of(node.object), "to");
 }
 
-// A tree, with what lies under each node.
+// A tree with an index of each node's children, and of whether any tensor lies below the node.
 class Indexed {
  public:
   explicit Indexed(const Tree& tree)

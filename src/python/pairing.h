@@ -13,8 +13,9 @@ struct Pair {
   py::object into;
 };
 
-// Takes two results of outline_of(). Children are matched by their keys, or else by position. Parts
-// that hold no tensor need not match. Any other difference raises a ValueError that names it.
+// Pairs the tensors of two results of outline_of(). Children are matched by their keys, or else by
+// position. Parts that hold no tensor need not match. Any other difference raises a ValueError that
+// names it.
 std::vector<Pair> pair_up(const Tree& batch, const Tree& out);
 
 }  // namespace mtc

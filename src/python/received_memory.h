@@ -16,7 +16,7 @@ class ReceivedMemory {
  public:
   explicit ReceivedMemory(std::string_view bytes);
 
-  // A CPU tensor over it. The offset and the strides count elements.
+  // Makes a CPU tensor over the storage. The offset and the strides count elements.
   py::object view(py::handle dtype, int64_t offset, const std::vector<int64_t>& sizes,
                   const std::vector<int64_t>& strides) const;
 

@@ -9,7 +9,7 @@ py::object borrowed(PyObject* object) {
   return py::reinterpret_borrow<py::object>(object);
 }
 
-// Null for a type whose instances have none.
+// The instance's __dict__, or null for a type whose instances have none.
 py::object attributes_of(PyObject* instance) {
   return Py_TYPE(instance)->tp_dictoffset == 0
              ? py::object()
@@ -27,7 +27,7 @@ bool open_named_tuple(PyObject* instance, const py::tuple& names, Record::Childr
   return true;
 }
 
-// After move_to_end(), only its own iterator knows its order.
+// After move_to_end(), only the OrderedDict's own iterator knows the order of its keys.
 bool open_ordered_dict(PyObject* instance, Record::Children& children) {
   const py::object keys = checked(PyObject_GetIter(instance));
   while (auto key = py::reinterpret_steal<py::object>(PyIter_Next(keys.ptr()))) {

@@ -21,13 +21,13 @@ struct Record {
   bool open(PyObject* instance, Children& children) const;
 
   NodeKind kind;
-  // The fields, in order. They are interned.
+  // The names of the fields, in order, as interned strings.
   py::tuple names;
-  // For the instances that open() refuses.
+  // The Python function that takes apart the instances which open() refuses.
   py::object opener;
 };
 
-// Neither runs any code of the class's own.
+// These make an instance without running the class's own __new__ or __init__.
 py::object new_named_tuple(py::handle type, const py::object& items);
 py::object new_dataclass(py::handle type);
 

@@ -28,7 +28,7 @@ bool is_plain_table(py::handle table, uint64_t last_row) {
          std::ranges::equal(tensor.strides(), row_major_strides(tensor.sizes()));
 }
 
-// What is no int becomes a negative number.
+// An object that is no int gives a negative number.
 int64_t number_of(PyObject* row) {
   int overflow = 0;
   return PyLong_CheckExact(row) != 0 ? PyLong_AsLongLongAndOverflow(row, &overflow) : -1;
@@ -85,7 +85,7 @@ py::object Rows::of(const py::tuple& tables, py::handle rows) {
 
 py::object Rows::among(const py::list& chosen, py::handle rows) {
   std::vector<int64_t> numbers = numbers_in(rows);
-  // Each int is two misses in the cache. In two passes, none of them waits for another.
+  // Reading each int costs two cache misses. Two passes let the misses of different ints overlap.
   const std::span items(PySequence_Fast_ITEMS(chosen.ptr()), chosen.size());
   std::vector<PyObject*> picked(numbers.size());
   std::ranges::transform(numbers, picked.begin(), [&](int64_t row) {

@@ -11,7 +11,8 @@ namespace {
 struct Process {
   Engine* engine = nullptr;
   int generation = 0;
-  // A child inherits oneTBB's books on threads that it does not have, so it must not use oneTBB.
+  // A forked child inherits oneTBB's records of threads that it does not have, so it must not use
+  // oneTBB.
   bool threads_allowed = true;
 };
 

@@ -9,15 +9,16 @@ namespace mtc {
 // How often a thread that waits without the GIL looks for Ctrl-C.
 inline constexpr auto kSignalInterval = std::chrono::milliseconds(100);
 
-// All of these need the GIL.
+// Every function in this file needs the GIL.
 
 // This process's engine, made on first use and never destroyed. A forked child gets its own.
 Engine& engine();
 
-// Changes in a forked child, where nothing that the parent's engine owns may be touched.
+// A number that changes in a forked child, where nothing that the parent's engine owns may be
+// touched.
 int process_generation();
 
-// A base for what belongs to the process that made it.
+// A base class for objects that only the process which made them may use.
 class OwnedByProcess {
  public:
   bool inherited() const { return generation_ != process_generation(); }
@@ -38,7 +39,7 @@ struct DeleteUnlessInherited {
 template <typename T>
 using OwnProcessPtr = std::unique_ptr<T, DeleteUnlessInherited>;
 
-// Engine::advance, with the GIL released and Ctrl-C heard.
+// These wait with the GIL released, and raise what a signal handler raises, such as Ctrl-C's error.
 void wait_for(const std::shared_ptr<Transfer>& transfer, Phase phase);
 void wait_for(Event& event);
 

@@ -4,7 +4,7 @@
 
 namespace mtc {
 
-// Whether it is immutable, and holds no other object.
+// Whether the object is immutable, and holds no other object.
 inline bool is_builtin_scalar(PyObject* object) {
   const PyTypeObject* type = Py_TYPE(object);
   return type == &PyUnicode_Type || type == &PyLong_Type || type == &PyFloat_Type ||

@@ -39,7 +39,7 @@ Dims padded_sizes(std::span<const ArrayView> items, const py::tuple& multiples) 
 }  // namespace
 
 const PaddedKeys& padded_keys() {
-  static const auto* const keys = new PaddedKeys;  // It outlives the interpreter.
+  static const auto* const keys = new PaddedKeys;  // Never freed, as Python ends first.
   return *keys;
 }
 
@@ -134,7 +134,7 @@ void Shaper::add_sizes(std::span<const ArrayView> items, size_t rank) {
   const Dims strides = row_major_strides(sizes);
   ArrayView view = dense_view(c10::kLong, sizes, strides);
   view.data = reinterpret_cast<const std::byte*>(numbers.data());
-  // Among a worker's leaves, it would keep their buffer from crossing as it is.
+  // Packed among a worker's leaves, the sizes would keep that buffer from being uploaded whole.
   const bool packed = items.front().origin != Origin::kBlock && packs(view, c10::kLong);
   walk_->leaves.add(view, packed, false);
   walk_->tree.add(padded_keys().sizes).kind = NodeKind::kTensor;

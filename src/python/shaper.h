@@ -13,10 +13,11 @@ class Shaper {
  public:
   Shaper(const Spec& spec, Walk& walk) : spec_(&spec), walk_(&walk) {}
 
-  // Whether add_padded() takes these.
+  // Whether add_padded() can pad these items.
   static bool can_pad(std::span<const ArrayView> items);
 
-  // Both make the last node of the tree stand for the result. The arrays are in host memory.
+  // add_cast() and add_padded() make the tree's last node stand for the result. Their arrays must
+  // be in host memory.
   void add_cast(const ArrayView& array, c10::ScalarType dtype, bool row_major);
   // `style` is a Pad's value, multiple_of and side.
   void add_padded(std::span<const ArrayView> items, c10::ScalarType dtype, const py::tuple& style);
@@ -27,7 +28,7 @@ class Shaper {
   void open_padded();
   void add_side(const py::tuple& style);
 
-  // Follows the walk's last leaf.
+  // The walk calls this after its last leaf.
   void finish();
 
  private:

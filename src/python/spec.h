@@ -18,7 +18,7 @@ struct Spec {
   bool convert_numpy = true;
   // The source would have pinned its batches, and has left that to us.
   bool pins = false;
-  // If set, it takes the place of the hook of that name.
+  // A function to use in place of `Hooks::classify`, or null.
   py::object classify{};
 };
 

@@ -3,13 +3,13 @@
 #include <ATen/core/TensorBase.h>
 #include <Python.h>
 
-// The only door to torch's Python binding, whose headers are slow to compile.
+// These functions wrap torch's Python binding, so that only one file compiles its slow headers.
 
 namespace mtc {
 
 PyTypeObject* tensor_type();
 
-// Whether the object is one of those two, and of no subclass.
+// Whether the object is exactly a Tensor or a Parameter, and of no subclass.
 bool is_tensor_or_parameter(PyObject* object);
 
 // `object` is a Tensor, or an instance of a subclass.

@@ -12,7 +12,7 @@ namespace mtc {
 class Treatments {
  public:
   struct Way {
-    // Keeps the type's address from being reused.
+    // This reference keeps the type's address from being reused.
     py::object type;
     // A Treatment, or a function that opens an instance.
     py::object treatment;
@@ -26,7 +26,7 @@ class Treatments {
 
   Treatments(py::handle classify, bool in_worker) : classify_(classify), in_worker_(in_worker) {}
 
-  // The reference lasts as long as this object.
+  // The returned reference is valid for as long as this object.
   const Way& of(PyTypeObject* type) {
     if (type != last_type_) {
       const auto known = ways_.find(type);

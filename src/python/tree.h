@@ -15,17 +15,18 @@ namespace mtc {
 struct Node {
   NodeKind kind = NodeKind::kObject;
   uint32_t children = 0;
-  // What its parent calls it. Null for a position.
+  // The node's key in its parent, or null where the parent is a sequence.
   py::object key;
-  // What comes out, or for a custom container what builds that. An array's is null until then.
+  // The object that the rebuild returns, or for a custom container the function that builds it. For
+  // an array, this is null until the rebuild.
   py::object object;
 };
 
 // A batch's structure, flat and in pre-order. Its n-th array node is the n-th leaf of a LeafList.
-// Needs the GIL throughout.
+// Every method needs the GIL.
 class Tree {
  public:
-  // The reference lasts until the next call.
+  // The returned reference is valid until the next add().
   [[gnu::always_inline]] Node& add(py::handle key) {
     if (nodes_.size() >= kMaxNodes) {
       throw std::length_error("the batch holds more than the limit of 16,777,216 objects");
@@ -46,11 +47,12 @@ class Tree {
 
   // Whether rebuild() runs code that may look at the tensors' values.
   bool has_custom_nodes() const;
-  // Whether it queues work on the device, and so belongs on the consumer's stream.
+  // Whether rebuild() queues work on the device, and so must run on the consumer's stream.
   bool has_late_work() const { return has_late_work_; }
   void note_late_work() { has_late_work_ = true; }
 
-  // Takes the tensors out of `results`. If a custom container raises, it can be called again.
+  // Takes the tensors out of `results`. If a custom container raises, rebuild() can be called
+  // again.
   // A `device` of None restores the batch as it was, NumPy arrays included.
   py::object rebuild(Results& results, py::handle device);
 

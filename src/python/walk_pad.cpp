@@ -65,7 +65,7 @@ void Walker::pad_plainly(const py::tuple& tensors, const py::tuple& style) {
   if (values.is_cuda() && values.device() == spec_->destination.device) {
     walk_.moved.push_back(parts[0]);
   }
-  // Their keys are ours, which neither `exclude` nor `dtype` is to see.
+  // The parts' keys are our own, so neither `exclude` nor `dtype` may match them.
   const auto visit_part = [&](const py::object& part, const py::str& key) {
     const size_t node = walk_.tree.nodes().size();
     visit_node(part.ptr(), nullptr);

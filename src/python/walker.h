@@ -19,7 +19,7 @@
 
 namespace mtc {
 
-// What keeps the leaves' memory alive. Letting go of it can take the GIL.
+// The owners of the leaves' memory. Destroying them needs the GIL.
 struct Sources {
   std::vector<py::object> tensors;
   std::vector<py::object> arrays;
@@ -49,7 +49,7 @@ struct Walk {
   Sources sources;
   // The results of the leaves' own `.to()`.
   std::vector<py::object> moved;
-  // The GPUs whose current streams may still be writing some of those to the host.
+  // The GPUs whose current streams may still be writing some of `moved` to the host.
   std::vector<c10::DeviceIndex> downloading;
   Tally tally;
 };
@@ -57,13 +57,15 @@ struct Walk {
 // Runs the `.to()` of every leaf that the engine cannot move. An error names the leaf's path.
 Walk walk_batch(py::handle batch, const Spec& spec);
 
-// In a DataLoader worker: takes the plain arrays in host memory, and leaves all else as it is.
+// The walk of a DataLoader's worker. It takes the plain arrays in host memory, and leaves all else
+// as it is.
 Walk walk_for_hand_off(py::handle batch, const Spec& spec);
 
-// The containers alone. Every tensor is an object of the tree.
+// Opens only the containers. Every tensor stays in the tree as an ordinary object.
 Tree outline_of(py::handle batch, const py::frozenset& exclude);
 
-// A worker's block. With `move_objects`, the objects beside it are walked as parts of the batch.
+// Walks a worker's block. With `move_objects`, the objects beside it are walked as parts of the
+// batch.
 Walk walk_block(BlockReader block, Origin origin, const py::list& objects, const Spec& spec,
                 bool move_objects);
 

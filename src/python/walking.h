@@ -14,11 +14,12 @@
 #include "python/tensor_object.h"
 #include "python/treatments.h"
 
-// The walk's own class. walker.cpp has its containers, and the walk_*.cpp files the rest.
+// The class behind the functions of walk.h. walker.cpp has its methods for containers, and the
+// walk_*.cpp files have those for leaves, for a Pad and for a worker's block.
 
 namespace mtc {
 
-// The object need not start on a cache line.
+// Fetches an object into the CPU's cache. The object need not start on a cache line.
 template <size_t kBytes>
 void prefetch(const void* object) {
   const auto start = reinterpret_cast<uintptr_t>(object);
@@ -31,7 +32,7 @@ void prefetch(const void* object) {
 enum class Purpose : uint8_t {
   kCopy,
   kHandOff,
-  kRestore,  // a worker's batch, as it was
+  kRestore,  // Rebuilds a worker's batch as it was before the packing.
   kOutline,
 };
 
@@ -105,7 +106,7 @@ class Walker {
   }
 
   // Reading a tensor is a chain of cache misses: object, TensorImpl, storage. Taking tensors in
-  // groups, link by link, lets the misses overlap. None of them is to be cast.
+  // groups, link by link, lets the misses overlap. A tensor that is to be cast is never deferred.
   void defer_tensor(PyObject* object);
 
   [[gnu::always_inline]] bool may_cast() const {
@@ -116,7 +117,8 @@ class Walker {
     return may_cast() ? spec_->casts.of(dtype, named_) : dtype;
   }
 
-  // Comes before any other leaf is added, which keeps the leaves in order.
+  // Visits the deferred tensors. It must run before any other leaf is added, to keep the leaves in
+  // order.
   [[gnu::noinline]] void visit_pending();
 
   void keep(PyObject* object) {
@@ -147,11 +149,11 @@ class Walker {
   void visit_numpy(py::object array);
   void visit_rows(py::object object);
 
-  // Nothing for an item that the engine cannot read.
+  // The result is empty for an item that the engine cannot read.
   std::optional<ArrayView> view_of_item(py::handle item);
   void visit_pad(const py::object& pad);
 
-  // The items lie in the block as they will on the GPU.
+  // Adds a Pad's items to a worker's block, laid out as they will be on the GPU.
   void hand_off_pad(const py::tuple& tensors, std::span<const ArrayView> items,
                     const py::tuple& style);
   void pad_plainly(const py::tuple& tensors, const py::tuple& style);
@@ -170,7 +172,7 @@ class Walker {
   const Spec* spec_;
   bool hand_off_;
   bool outlines_;
-  // Whether it casts and pads.
+  // Whether this walk applies casts and pads.
   bool shapes_;
   bool excludes_;
   bool reads_names_;

@@ -8,7 +8,7 @@ PATIENCE = 1.0
 
 
 def dispose(last_references: list[object]) -> None:
-    """Empties the list. An iterator's destructor waits five seconds for each stalled worker."""
+    """Empties the list on a thread, as a loader's iterator waits 5 s for each stalled worker."""
     if sys.is_finalizing():
         return
     thread = threading.Thread(target=last_references.clear, name="mtc_loader closer", daemon=True)

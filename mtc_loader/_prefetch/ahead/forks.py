@@ -30,12 +30,12 @@ class Pulls:
     queue: "weakref.ref[_C.BatchQueue]"
     source_id: int
     thread: threading.Thread = field(default_factory=threading.current_thread)
-    #: Held during a pull.
+    #: The thread holds this lock during a pull.
     lock: Any = field(default_factory=threading.Lock)
     began: float = 0.0
 
     def is_wanted(self) -> bool:
-        """False once the thread has been told to leave."""
+        """Whether the queue still wants this thread, and has not told it to leave."""
         return (queue := self.queue()) is not None and queue.is_read_by_thread
 
     def is_awaited(self) -> bool:
@@ -62,7 +62,7 @@ def reading(queue: "weakref.ref[_C.BatchQueue]", source_id: int) -> Iterator[Pul
 
 
 def join_readers_of(iterable: object) -> None:
-    """Waits for the threads that were left behind in it."""
+    """Waits for the threads that were left behind in this source."""
     for pulls in _RUNNING.copy():
         if pulls.source_id == id(iterable) and not _is_mine(pulls):
             while pulls in _RUNNING and not pulls.is_wanted():

@@ -32,7 +32,7 @@ def _copy_other(value: Any, earlier: Any, memo: dict[int, Any]) -> Any:
 
 
 def _is_same_index_array(value: Any, earlier: Any) -> bool:
-    """Integers alone: floating-point values can be equal and still differ in their bits."""
+    """Only integer arrays count, since equal floating-point values can differ in their bits."""
     if type(value) is not type(earlier):
         return False
     if type(value) is torch.Tensor:
@@ -64,7 +64,7 @@ class Snapshot:
 
 
 def _twin_of(error: Exception) -> Exception:
-    """Raised itself, a stored error would keep the caller's frames, and so the loop, for ever."""
+    """Copies a stored error. Raising the original would keep the caller's frames for ever."""
     try:
         twin = type(error).__new__(type(error), *error.args)
         vars(twin).update(vars(error))
@@ -74,7 +74,7 @@ def _twin_of(error: Exception) -> Exception:
 
 
 class History:
-    """The reader records, and any thread may look."""
+    """The source's state after each batch in flight. The reader writes, and any thread reads."""
 
     def __init__(self, source: Source) -> None:
         #: False where nothing is read ahead, or the source's state describes another pass.
@@ -83,14 +83,14 @@ class History:
         self._snapshots: deque[Snapshot] = deque()
 
     def record_start(self, delivered: int) -> None:
-        """A loop is about to pull its first batch."""
+        """Records the state before a loop pulls its first batch."""
         if not any(adapter.forbids_asking_yet(self._source.iterable) for adapter in ADAPTERS):
             self.record(delivered, delivered)
         elif self._lacks(delivered):
             self._snapshots.append(Snapshot(delivered, error=RuntimeError(_NOT_ASKED)))
 
     def record(self, entries: int, delivered: int) -> None:
-        """Does nothing for a moment that it has recorded before."""
+        """Records the state after so many reads, unless that state is recorded already."""
         if not self._lacks(entries):
             return
         snapshots = self._snapshots

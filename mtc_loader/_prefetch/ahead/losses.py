@@ -21,7 +21,7 @@ _SHORTCHANGED: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictio
 
 
 class Losses:
-    """One prefetcher's record. It warns once."""
+    """Remembers that one prefetcher has dropped batches, and warns of that once."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -34,19 +34,19 @@ class Losses:
             _SHORTCHANGED[id(self._source.iterable)] = self._source.iterable
 
     def forget(self) -> bool:
-        """Returns whether there were any."""
+        """Clears the record, and returns whether any batches had been dropped."""
         had_dropped, self._has_dropped = self._has_dropped, False
         return _SHORTCHANGED.pop(id(self._source.iterable), None) is not None or had_dropped
 
     def warn(self, others_hold_batches: bool) -> None:
-        """For a loop that is about to call `iter(source)`."""
+        """Is called before a loop calls `iter(source)`, which may skip the dropped batches."""
         is_lost = self.forget() or others_hold_batches
         if is_lost and not self._is_quiet and not self._is_indexed():
             self._is_quiet = True
             warnings.warn(_DROPPED, stacklevel=5)
 
     def _is_indexed(self) -> bool:
-        """Whether its items stay where they are when they are read."""
+        """Whether the source's items stay in place when they are read, so that none is lost."""
         source = self._source
         items = source.iterable if source.loader is None else source.loader.dataset
         is_indexed = isinstance(items, Collection) or hasattr(type(items), "__getitem__")

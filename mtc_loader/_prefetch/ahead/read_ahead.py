@@ -1,7 +1,7 @@
 """One pass that reads ahead, or whose iterator is kept for the next loop."""
 
 import atexit
-import multiprocessing.util  # noqa: F401  Its exit handler ends workers, so it must follow ours.
+import multiprocessing.util  # noqa: F401  Its exit handler ends workers, and must run after ours.
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -55,7 +55,8 @@ class ReadAhead:
         self._is_closed = self._was_moved = False
         # Whether the next `iter(source)` will begin at a state that has been loaded.
         self._is_superseded = False
-        # If the iterator ends after just so many deliveries, the plain one would have had more.
+        # If the iterator ends after exactly so many deliveries, a plain loop would have had more
+        # batches.
         self._restarts_at: int | None = None
         self._history = History(source)
         is_tracked = source.is_stateful and source.settings["track_state"] and plan.lead > 0
@@ -77,24 +78,24 @@ class ReadAhead:
 
     @property
     def can_go_on(self) -> bool:
-        """Many a source applies a move only when `iter()` is called."""
+        """Whether the next loop can use this pass. A source may need `iter()` to reposition."""
         is_in_place = not self._was_moved or self.source.is_plain_iterator
         return self.is_open and self._continues and is_in_place
 
     @property
     def snapshot(self) -> Snapshot | None:
-        """None while the source's own state is the right one."""
+        """The state as of the last delivery, or None if that is the source's own state."""
         return self._history.as_of(self.queue.delivered)
 
     def pause(self) -> None:
-        """Leaves the source alone, and keeps what was read ahead."""
+        """Stops reading the source, and keeps what was read ahead."""
         if self.is_open:
             self._reader.stop(self.queue)
             self.queue.stop_uploads()
             self.queue.forget_last_delivery()
 
     def leave(self) -> None:
-        """The consumer has let go of its last iterator."""
+        """Is called when the consumer has dropped its last iterator of this pass."""
         if not self._continues:
             self.close()
             return
@@ -109,13 +110,13 @@ class ReadAhead:
             self._restarts_at = self.queue.delivered
 
     def begin_again(self) -> None:
-        """`iter(source)` has rewound this pass's iterator, and has handed it out again."""
+        """Is called when `iter(source)` has rewound this pass's iterator and returned it again."""
         self.queue.drop()
         self._history.forget()
         self._read_from(self.iterator)
 
     def follow_move(self) -> None:
-        """A method such as `load_state_dict()` has moved the source."""
+        """Is called when a method such as `load_state_dict()` has repositioned the source."""
         self._was_moved = True
         self._is_superseded = any(x.repositions_at_iter(self.source.iterable) for x in ADAPTERS)
         if self._is_superseded:
@@ -133,7 +134,7 @@ class ReadAhead:
         self._history.is_current &= self.plan.lead > 0
 
     def retire(self) -> None:
-        """Another pass has begun, which the source's state describes from now on."""
+        """Is called when another pass begins, which the source's state describes from then on."""
         self._history.is_current = False
         self._history.forget()
         if self.holds == 0:
@@ -141,7 +142,7 @@ class ReadAhead:
             self._losses.forget()
 
     def close_kept_generator(self) -> None:
-        """A plain loop ends its generator at the `break`. Later, a `finally` could undo a move."""
+        """Ends a generator as its `break` would have. Later, its `finally` could undo a seek."""
         if isinstance(self.iterator, GeneratorType) and self.holds == 0:
             self.close()
 
@@ -163,7 +164,7 @@ class ReadAhead:
     def _advance(self) -> None:
         """The queue calls this from `next()`, after a pause or once all has been delivered.
 
-        It can be repeated after an interrupt.
+        The call can be repeated after an interrupt.
         """
         queue, plan = self.queue, self.plan
         if self._is_closed:  # Another thread is closing the pass, or was interrupted at that.
@@ -198,7 +199,7 @@ def _all_passes() -> list[ReadAhead]:
 
 
 def passes_over(iterable: object) -> list[ReadAhead]:
-    """Those of every prefetcher."""
+    """The passes that any prefetcher has over this source."""
     return [each for each in _all_passes() if each.source.iterable is iterable]
 
 

@@ -18,9 +18,10 @@ _NOTE = (
 
 
 class Reader:
-    """Its thread holds the queue only while it pulls.
+    """Starts and stops the thread of one pass.
 
-    So the garbage collector can free a loop whose source refers back to it.
+    The thread holds the queue only while it pulls, so the garbage collector can free a loop whose
+    source refers back to it.
     """
 
     def __init__(self, queue: _C.BatchQueue, source: Source) -> None:
@@ -34,7 +35,7 @@ class Reader:
         self._busy = threading.Lock()
 
     def take_thread_state(self) -> None:
-        """Threads that start from now on have the settings of the calling one."""
+        """Gives the calling thread's settings to the readers that start from now on."""
         self._state = ThreadState(self._device)
 
     def start(self) -> None:
@@ -45,7 +46,7 @@ class Reader:
             thread.start()
 
     def stop(self, queue: _C.BatchQueue) -> None:
-        """Afterwards none of our code runs, but a thread may be left behind in the source."""
+        """Ends the thread, or leaves it behind if it stays blocked in the source's code."""
         queue.pause()
         deadline = monotonic() + PATIENCE
         # The garbage collector can run on the reader's own thread.
@@ -74,7 +75,7 @@ class Reader:
             self._wakeup.wait()
 
     def _fill(self, pulls: forks.Pulls) -> bool:
-        """Returns whether the thread is to stay."""
+        """Pulls until the queue is full, and returns whether the thread should stay."""
         if (queue := self._queue()) is None:
             return False
         while queue.is_read_by_thread and queue.may_pull():

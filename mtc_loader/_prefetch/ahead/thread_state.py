@@ -29,7 +29,7 @@ class ThreadState:
         self._streams = _streams(target)
 
     def run(self, function: Callable[[], None]) -> None:
-        """For a thread that ends afterwards."""
+        """Calls the function in that state, which is not undone, so the thread must then end."""
         self._variables.copy().run(self._modes.run, partial(self._run_on_streams, function))
 
     def _run_on_streams(self, function: Callable[[], None]) -> None:

@@ -46,7 +46,7 @@ py::object BatchQueue::next() {
   return {};
 }
 
-// Returns false at the end.
+// Makes sure that a batch is queued, and returns false if the source has ended instead.
 bool BatchQueue::fill() {
   while (mode_ != Mode::kClosed) {
     const bool is_drained = ended_ && queued_.empty();
@@ -152,10 +152,11 @@ void BatchQueue::fail(py::object error) {
   }
 }
 
-// A copy can let go of the GIL, so this works on a list of its own.
+// A copy can release the GIL, and another thread may then change the members. So this works on a
+// snapshot.
 void BatchQueue::release_sources(bool wait) {
   c10::SmallVector<BatchPtr, 4> batches(unfinished_.begin(), unfinished_.end());
-  // Each pull that waits leaves only its own copy unfinished.
+  // Of the queued batches, only the newest can still read its source, as earlier pulls have waited.
   if (!queued_.empty()) {
     batches.push_back(queued_.back());
   }
@@ -184,8 +185,8 @@ py::object BatchQueue::deliver() {
     raise_again(std::exchange(front->error, {}));
   }
   Copy& copy = *front->copy;
-  // Whatever a signal handler raises during these waits is no fault of the batch. The first is for
-  // the GPU, so it counts as part of the step.
+  // Whatever a signal handler raises during these waits is no fault of the batch. The first wait is
+  // for the GPU, so it counts as part of the step.
   const DeviceStream consumer = current_stream_of(copy.target());
   asked_at_ += limiter_.hold_back(consumer);
   copy.await_handover();
@@ -230,7 +231,7 @@ py::object BatchQueue::take(QueuedBatch& front, const DeviceStream& consumer, bo
 
 void BatchQueue::pass(const BatchPtr& front) {
   if (queued_.empty() || queued_.front() != front) {
-    return;  // It has been dropped meanwhile.
+    return;  // The batch has been dropped meanwhile.
   }
   queued_.pop_front();
   ++delivered_;

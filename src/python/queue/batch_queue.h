@@ -17,13 +17,13 @@
 
 namespace mtc {
 
-// The batches of one pass that have been read and not delivered. The GIL guards it.
+// The batches of one pass that have been read and not delivered. The GIL guards every member.
 //
 // A new queue reads on demand: next() pulls one batch and delivers it. After read_ahead(), pulls
 // also happen before they are asked for, in next() or on another thread that calls pull().
 class BatchQueue : public OwnedByProcess {
  public:
-  // `_C.pyi` describes these. One that is not needed is None.
+  // `_C.pyi` describes each callback. One that is not needed is None.
   struct Callbacks {
     py::object last_steps;
     bool transforms = false;
@@ -33,32 +33,32 @@ class BatchQueue : public OwnedByProcess {
 
   BatchQueue(std::shared_ptr<Totals> totals, Callbacks callbacks);
 
-  // Pulls from this feed from now on.
+  // Has the queue pull from this iterator from now on.
   void attach(Feed::Parts parts);
 
   // Returns the next batch, or raises its error. The result is null at the end.
   py::object next();
 
   // The one rule of reading ahead: a consumer that waits is always served. Beyond that, at most
-  // `lead` batches are ahead, none past the first `limit` of the feed, and none behind an error.
+  // `lead` batches are ahead, none past the iterator's first `limit`, and none behind an error.
   bool may_pull() const;
-  // For the reader's thread: reads one batch, starts its copy and queues it. `note` is called with
-  // an error of the source.
+  // Reads one batch, starts its copy and queues it. The reader's thread passes `note`, which is
+  // called with any error of the source. The consumer's thread passes null.
   void pull(py::handle note);
-  // For that thread: queues an error that is no batch's.
+  // Queues an error of the reader's thread that belongs to no batch.
   void fail(py::object error);
 
-  // Ends a pause.
+  // Ends a pause, and sets how far ahead and on which thread the source is read.
   void read_ahead(size_t lead, double limit, bool on_thread);
-  // The reader's thread is to leave, and next() is to call `advance`.
+  // Tells the reader's thread to leave. The following next() calls `advance`.
   void pause();
   // Drops what has been read, and forgets the end.
   void drop();
-  // Drops the feed and the callbacks too. From now on, next() finds the end.
+  // Drops the batches, the iterator and the callbacks. From now on, next() finds the end.
   void close();
   void stop_uploads();
 
-  // The time until the next delivery is no step of the consumer's.
+  // Keeps the time until the next delivery from being counted as a step of the consumer.
   void forget_last_delivery() { delivered_at_ = kNever; }
 
   bool is_read_by_thread() const { return mode_ == Mode::kThread; }
@@ -67,15 +67,15 @@ class BatchQueue : public OwnedByProcess {
   bool is_in_source() const { return in_source_; }
   // Whether the consumer is waiting for a batch.
   bool is_starved() const { return asked_at_ != kNever && queued_.empty(); }
-  // Those that are queued, and one that a pull has read or is reading.
+  // Counts the queued batches, and one that a pull has read or is reading.
   size_t undelivered() const;
   size_t size() const { return queued_.size(); }
   size_t waiting_uploads() const { return feed_ ? feed_->waiting_uploads() : 0; }
   int64_t delivered() const { return delivered_; }
-  // Rings when may_pull() or is_read_by_thread() may have changed.
+  // This wakes the reader whenever may_pull() or is_read_by_thread() may have changed.
   const std::shared_ptr<Wakeup>& readers_wakeup() const { return for_reader_; }
 
-  // For the garbage collector.
+  // Shows the garbage collector the Python objects that the queue holds.
   int traverse(visitproc visit, void* arg) const;
 
  private:

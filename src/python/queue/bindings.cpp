@@ -15,7 +15,8 @@
 namespace mtc {
 namespace {
 
-// Null while pybind11 is still making the object, which the garbage collector knows already.
+// The result is null while pybind11 is still making the object. The garbage collector can visit it
+// even then.
 BatchQueue* queue_of(PyObject* self) {
   auto* instance = reinterpret_cast<py::detail::instance*>(self);
   const bool is_made = instance->simple_layout && instance->simple_holder_constructed;
@@ -68,7 +69,8 @@ void attach(BatchQueue& queue, const py::iterator& iterator, const Spec& spec,
                 .in_order = parts["in_order"].cast<bool>()});
 }
 
-// For a forked child, where the thread that held the lock does not exist.
+// Resets the lock of torch's global generator in a forked child, where the thread that held it does
+// not exist.
 void unlock_default_generator() {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   std::construct_at(&generator.mutex());

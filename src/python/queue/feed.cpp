@@ -12,8 +12,8 @@ namespace {
 
 thread_local PyObject* asker = nullptr;
 
-// Whether an error belongs to the batch. Ctrl-C belongs to the loop, which only its thread can
-// tell.
+// Whether an error belongs to the batch. Ctrl-C belongs to the loop instead, and is only ever
+// raised on the consumer's thread.
 bool is_the_batchs(const py::error_already_set& error, bool on_consumers_thread) {
   return !on_consumers_thread || error.matches(PyExc_Exception);
 }
@@ -120,7 +120,8 @@ std::shared_ptr<EarlyUpload> Feed::claim_upload(const Slot& slot) {
   if (parts_.uploads == 0 || !mark) {
     return nullptr;
   }
-  // The packet shows the file, since persistent workers keep that of whoever started them.
+  // The slot file comes from the packet, because persistent workers keep the file of the prefetcher
+  // that started them.
   if (!uploads_ || uploads_->uploader->file() != slot.file()) {
     stop_uploads();
     std::shared_ptr<EarlyUploader> uploader = engine().start_uploader(

@@ -10,13 +10,16 @@
 
 namespace mtc {
 
-// The `asker` of the feed that is inside its iterator's next() on this thread, or None.
+// The `asker` of the SourceIterator that is inside the source's next() on this thread, or None. Our
+// code inside that call, such as the unpickling of a worker's message, learns from it what the
+// queue can take.
 py::object current_asker();
 
-// One iterator of a source, and the way in which its batches are copied. The GIL guards it.
+// One iterator of a source, and the way in which its batches are copied. The GIL guards every
+// member.
 class Feed {
  public:
-  // `_C.pyi` describes these. An object that is not needed is None.
+  // `_C.pyi` describes each part. An object that is not needed is None.
   struct Parts {
     py::object iterator;
     Spec spec;
@@ -43,9 +46,9 @@ class Feed {
   void start_copy(QueuedBatch& pulled, bool on_consumers_thread);
 
   bool is_from_workers() const { return parts_.from_workers; }
-  // Follows a delivery.
+  // The queue calls this after each delivery, to let the next early upload begin.
   void resume_uploads();
-  // The next packet starts them again.
+  // Drops the early uploads and ends their thread. The next packet starts them again.
   void stop_uploads() { const auto stopped = std::move(uploads_); }
   size_t waiting_uploads() const;
 

@@ -17,8 +17,9 @@ class HostLeadLimiter {
   HostLeadLimiter(const HostLeadLimiter&) = delete;
   HostLeadLimiter& operator=(const HostLeadLimiter&) = delete;
 
-  // Before a delivery: waits for the step before the last, so the last keeps the GPU busy. Returns
-  // how long that took. It can be repeated after an interrupt.
+  // The queue calls this before a delivery. It waits for the step before the last, so that the last
+  // step keeps the GPU busy, and returns the length of that wait. The call can be repeated after an
+  // interrupt.
   Clock::duration hold_back(const DeviceStream& consumer);
   void count_delivery(int64_t bytes) { bytes_since_mark_ += bytes; }
 

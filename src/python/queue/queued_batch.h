@@ -23,12 +23,12 @@ struct QueuedBatch {
 
   // Whether the source has answered.
   bool is_read = false;
-  // Whether that answer was its end.
+  // Whether the source's answer was its end.
   bool is_end = false;
   // Whether a worker packed the batch, and whether its upload began before it was asked for.
   bool is_packet = false;
   bool was_early = false;
-  // Whether it lies in memory that the program cannot write to, as a worker's batch does.
+  // Whether the batch lies in memory that the program cannot write to, as a worker's batch does.
   bool is_private = false;
   // The source's batch until the copy starts, and the moved one once that is `taken_on` a stream.
   py::object batch;
@@ -38,7 +38,7 @@ struct QueuedBatch {
   double source_seconds = 0;
   double start_seconds = 0;
   double state_seconds = 0;
-  // See Totals.
+  // Totals describes these two.
   double pull_seconds = 0;
   double pull_cpu_seconds = 0;
 };

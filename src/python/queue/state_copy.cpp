@@ -61,7 +61,7 @@ class StateCopier {
     if (Py_TYPE(earlier.ptr()) != Py_TYPE(value.ptr()) || !used_.insert(earlier.ptr()).second) {
       earlier = Py_None;
     }
-    visited_.append(value);  // Keeps its id from being reused.
+    visited_.append(value);  // This keeps the value's id from being reused.
     py::object result = copy_new(value, earlier, depth + 1);
     memo_[id] = result;
     return result;

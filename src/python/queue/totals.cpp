@@ -14,7 +14,8 @@ namespace {
 using Seconds = std::chrono::duration<double>;
 
 // The most that this thread can have computed during a pull of this length. Its CPU clock takes a
-// system call, so that is read after long pulls alone, and counts from the last reading.
+// system call, so the clock is read only after long pulls, and the result counts from the last
+// reading.
 double computed_within(double seconds) {
   constexpr double kShortestChecked = 1e-3;
   thread_local double last_reading = 0;

@@ -20,7 +20,7 @@ class StreamWaits {
   StreamWaits& operator=(const StreamWaits&) = delete;
 
   void add(StopwatchPtr wait);
-  // Of those that are over.
+  // The sum of the waits that are over.
   double seconds();
 
  private:
@@ -31,7 +31,7 @@ class StreamWaits {
   std::deque<StopwatchPtr> pending_;
 };
 
-// Sums over the delivered batches. PrefetchStats describes them. The GIL guards it.
+// Sums over the delivered batches. PrefetchStats describes them. The GIL guards every member.
 struct Totals {
   // Counts a batch that has been delivered.
   void add(QueuedBatch& batch);
@@ -53,7 +53,8 @@ struct Totals {
   double wait_seconds = 0;
   double start_seconds = 0;
   double consumer_seconds = 0;
-  // The reader's time in Python outside the source's own code, and a bound on its CPU time there.
+  // `pull_seconds` is the reader's time in Python outside the source's own code. `pull_cpu_seconds`
+  // is an upper bound on its CPU time there.
   double pull_seconds = 0;
   double pull_cpu_seconds = 0;
   StreamWaits stream_waits;
