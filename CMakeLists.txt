@@ -67,16 +67,16 @@ add_library(mtc_core OBJECT
   src/sources/mapping.cpp
   src/sources/slot_file.cpp
   src/engine/cpus.cpp
-  src/engine/crew.cpp
   src/engine/early_upload.cpp
   src/engine/early_uploader.cpp
   src/engine/engine.cpp
   src/engine/flow.cpp
-  src/engine/gate.cpp
-  src/engine/gatherers.cpp
+  src/engine/gather_threads.cpp
+  src/engine/graph_threads.cpp
   src/engine/mover.cpp
   src/engine/output_memory.cpp
   src/engine/placer.cpp
+  src/engine/producer_wait.cpp
   src/engine/producers.cpp
   src/engine/results.cpp
   src/engine/scatter.cpp
@@ -94,37 +94,37 @@ target_link_libraries(mtc_core PUBLIC mtc_torch mtc_tbb_headers Threads::Threads
 if(MTC_EXTENSION)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   Python_add_library(_C MODULE WITH_SOABI
-    src/python/array_views.cpp
-    src/python/casts.cpp
-    src/python/contiguity.cpp
-    src/python/copy.cpp
-    src/python/errors.cpp
-    src/python/file_arrays.cpp
-    src/python/hand_off.cpp
-    src/python/last_steps.cpp
+    src/python/base/casts.cpp
+    src/python/base/errors.cpp
+    src/python/base/runtime.cpp
+    src/python/base/tensor_object.cpp
     src/python/module.cpp
-    src/python/out.cpp
-    src/python/pairing.cpp
     src/python/queue/batch_queue.cpp
     src/python/queue/bindings.cpp
-    src/python/queue/feed.cpp
     src/python/queue/host_lead_limiter.cpp
     src/python/queue/queued_batch.cpp
+    src/python/queue/source_iterator.cpp
     src/python/queue/state_copy.cpp
     src/python/queue/thread_state.cpp
     src/python/queue/totals.cpp
-    src/python/received_memory.cpp
-    src/python/record.cpp
-    src/python/rows.cpp
-    src/python/runtime.cpp
-    src/python/shaper.cpp
-    src/python/tensor_object.cpp
-    src/python/treatments.cpp
-    src/python/tree.cpp
-    src/python/walk_block.cpp
-    src/python/walk_leaves.cpp
-    src/python/walk_pad.cpp
-    src/python/walker.cpp)
+    src/python/slot/hand_off.cpp
+    src/python/slot/received_memory.cpp
+    src/python/transfer/copy.cpp
+    src/python/transfer/file_arrays.cpp
+    src/python/transfer/last_steps.cpp
+    src/python/transfer/out.cpp
+    src/python/transfer/pairing.cpp
+    src/python/walk/array_views.cpp
+    src/python/walk/contiguity.cpp
+    src/python/walk/record.cpp
+    src/python/walk/rows.cpp
+    src/python/walk/shaper.cpp
+    src/python/walk/treatments.cpp
+    src/python/walk/tree.cpp
+    src/python/walk/walk_block.cpp
+    src/python/walk/walk_leaves.cpp
+    src/python/walk/walk_pad.cpp
+    src/python/walk/walker.cpp)
   # The walk calls across files for every leaf.
   set_target_properties(mtc_core _C PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${MTC_LTO})
   target_link_libraries(_C PRIVATE mtc_core ${torch_python_LIBRARY} ${shm_LIBRARY})

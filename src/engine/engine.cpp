@@ -21,8 +21,8 @@ void cancel_and_send(Transfer& transfer) noexcept {
 Engine::Engine(Settings settings)
     : settings_(settings),
       pool_(settings.staging_cap_bytes),
-      gatherers_(settings.threads - 1),
-      dropped_(std::make_unique<Gate>(
+      gather_threads_(settings.threads - 1),
+      dropped_(std::make_unique<ProducerWait>(
           [](Transfer& transfer) { return transfer.reached(Phase::kDone); },
           [](const std::shared_ptr<Transfer>& transfer) { transfer->take_results(); })) {}
 
@@ -39,13 +39,13 @@ std::shared_ptr<Flow> Engine::flow() {
   return flow_;
 }
 
-Gatherers* Engine::gatherers() {
+GatherThreads* Engine::gather_threads() {
   const std::scoped_lock lock(mutex_);
   if (stopped_) {
     return nullptr;
   }
   started_threads_.store(true);
-  return &gatherers_;
+  return &gather_threads_;
 }
 
 std::shared_ptr<Transfer> Engine::new_download(Request request) {
@@ -111,7 +111,7 @@ std::shared_ptr<EarlyUploader> Engine::start_uploader(std::shared_ptr<SlotFile> 
 }
 
 bool Engine::launch(const std::shared_ptr<Transfer>& transfer, Deadline deadline) {
-  for (Backoff backoff; !transfer->gate_open();) {
+  for (Backoff backoff; !transfer->producers_done();) {
     if (!backoff.pause(deadline)) {
       return false;
     }
@@ -123,7 +123,7 @@ bool Engine::launch(const std::shared_ptr<Transfer>& transfer, Deadline deadline
   if (graph) {
     graph->plan_here(transfer);
   } else {
-    transfer->run_alone(deadline, transfer->is_shared() ? gatherers() : nullptr);
+    transfer->run_alone(deadline, transfer->is_shared() ? gather_threads() : nullptr);
   }
   return true;
 }
@@ -179,7 +179,7 @@ void Engine::drop_download(const std::shared_ptr<Transfer>& transfer) noexcept {
 
 void Engine::stop_threads() {
   std::shared_ptr<Flow> graph;
-  std::unique_ptr<Gate> dropped;
+  std::unique_ptr<ProducerWait> dropped;
   std::vector<std::weak_ptr<EarlyUploader>> uploaders;
   {
     const std::scoped_lock lock(mutex_);

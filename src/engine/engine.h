@@ -7,8 +7,8 @@
 #include "device/staging_pool.h"
 #include "engine/early_uploader.h"
 #include "engine/flow.h"
-#include "engine/gate.h"
-#include "engine/gatherers.h"
+#include "engine/gather_threads.h"
+#include "engine/producer_wait.h"
 #include "engine/settings.h"
 #include "engine/transfer.h"
 
@@ -51,18 +51,18 @@ class Engine {
   // Started on first use. Null once stopped, or while no thread can be had.
   std::shared_ptr<Flow> flow();
   // Null once stopped.
-  Gatherers* gatherers();
-  // Waits for the gate, and plans here unless another thread has. False at the deadline.
+  GatherThreads* gather_threads();
+  // Waits for the producers, and plans here unless another thread has. False at the deadline.
   bool launch(const std::shared_ptr<Transfer>& transfer, Deadline deadline);
   // Stages on the calling thread until the phase, the deadline, or a lull.
   void help(Transfer& transfer, Phase phase, Deadline deadline);
 
   Settings settings_;
   StagingPool pool_;
-  Gatherers gatherers_;
+  GatherThreads gather_threads_;
   std::mutex mutex_;
   std::shared_ptr<Flow> flow_;
-  std::unique_ptr<Gate> dropped_;
+  std::unique_ptr<ProducerWait> dropped_;
   std::vector<std::weak_ptr<EarlyUploader>> uploaders_;
   bool stopped_ = false;
   std::atomic<bool> started_threads_ = false;

@@ -10,8 +10,8 @@
 #include <tuple>
 #include <vector>
 
-#include "engine/crew.h"
-#include "engine/gate.h"
+#include "engine/graph_threads.h"
+#include "engine/producer_wait.h"
 
 namespace mtc {
 namespace {
@@ -64,8 +64,8 @@ struct Group {
   size_t index = 0;
 };
 
-// Staging keeps every thread busy, so all else goes first: the stages that feed the bus, and then
-// the tensors, which the caller puts into its structure while the staging goes on.
+// Staging keeps every thread busy, so all else goes first: the stages that feed the bus, and
+// then the tensors, which the caller puts into its structure while the staging goes on.
 constexpr flow::node_priority_t kTensors = 1;
 constexpr flow::node_priority_t kUrgent = 2;
 
@@ -73,13 +73,13 @@ constexpr flow::node_priority_t kUrgent = 2;
 template <typename Input, typename... Outputs>
 using Node = flow::multifunction_node<Input, std::tuple<Outputs...>>;
 
-// Built inside the crew's arena, which binds the graph to it.
+// Built inside the arena of GraphThreads, which binds the graph to it.
 class Nodes {
  public:
   Nodes(int threads, size_t most_to_fill) : threads_(threads), limiter_(graph_, most_to_fill) {
     using flow::make_edge;
     using flow::output_port;
-    make_edge(gate_, plan_);
+    make_edge(await_producers_, plan_);
     make_edge(output_port<0>(plan_), split_);
     make_edge(output_port<0>(split_), route_);
     make_edge(output_port<0>(route_), queue_);
@@ -101,10 +101,10 @@ class Nodes {
   Nodes& operator=(const Nodes&) = delete;
 
   void run(const TransferPtr& transfer) {
-    if (transfer->gate_open()) {
+    if (transfer->producers_done()) {
       plan_.try_put(transfer);
     } else {
-      gate_.try_put(transfer);
+      await_producers_.try_put(transfer);
     }
   }
 
@@ -173,26 +173,26 @@ class Nodes {
   }
 
   void hold(const TransferPtr& transfer) {
-    gate_.gateway().reserve_wait();
+    await_producers_.gateway().reserve_wait();
     try {
-      keeper_.hold(transfer);
+      producer_wait_.hold(transfer);
     } catch (const std::exception&) {
       // With no thread to be had, waiting here is the one way left.
-      for (Backoff backoff; !transfer->gate_open(); backoff.pause()) {
+      for (Backoff backoff; !transfer->producers_done(); backoff.pause()) {
       }
       pass(transfer);
     }
   }
 
   void pass(const TransferPtr& transfer) {
-    gate_.gateway().try_put(transfer);
-    gate_.gateway().release_wait();
+    await_producers_.gateway().try_put(transfer);
+    await_producers_.gateway().release_wait();
   }
 
   int threads_;
   flow::graph graph_;
 
-  flow::async_node<TransferPtr, TransferPtr> gate_{
+  flow::async_node<TransferPtr, TransferPtr> await_producers_{
       graph_, flow::unlimited,
       [this](const TransferPtr& transfer, auto& /*gateway*/) noexcept { hold(transfer); }, kUrgent};
 
@@ -287,22 +287,23 @@ class Nodes {
                                                       return flow::continue_msg();
                                                     }};
 
-  Gate keeper_{[](Transfer& transfer) { return transfer.gate_open(); },
-               [this](const TransferPtr& transfer) { pass(transfer); }};
+  ProducerWait producer_wait_{[](Transfer& transfer) { return transfer.producers_done(); },
+                              [this](const TransferPtr& transfer) { pass(transfer); }};
 };
 
 }  // namespace
 
 class Flow::Graph {
  public:
-  Graph(int threads, size_t most_to_fill) : crew_(threads) {
-    crew_.arena().execute([&] { nodes_ = std::make_unique<Nodes>(crew_.size(), most_to_fill); });
+  Graph(int threads, size_t most_to_fill) : threads_(threads) {
+    threads_.arena().execute(
+        [&] { nodes_ = std::make_unique<Nodes>(threads_.size(), most_to_fill); });
   }
 
   Nodes& nodes() { return *nodes_; }
 
  private:
-  Crew crew_;
+  GraphThreads threads_;
   std::unique_ptr<Nodes> nodes_;
 };
 

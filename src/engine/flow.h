@@ -11,7 +11,7 @@ namespace mtc {
 
 // The oneTBB flow graph that runs large transfers. All of them share its nodes.
 //
-//   gate -> plan -> split -> route -> limiter -> take block -> stage -> send -> join -> finish
+//   wait -> plan -> split -> route -> limiter -> take block -> stage -> send -> join -> finish
 //                     '-----> make tensors -------------------------------------^
 //
 // `send` frees a place in the limiter, and hands `route` the transfer's next slice. No node throws
@@ -25,7 +25,7 @@ class Flow {
   Flow(const Flow&) = delete;
   Flow& operator=(const Flow&) = delete;
 
-  // The graph claims the transfer once its gate is open, unless a caller has by then.
+  // The graph claims the transfer once its producers are done, unless a caller has by then.
   void run(const std::shared_ptr<Transfer>& transfer) noexcept;
   // For a transfer that the caller has claimed. The graph does all that follows the plan.
   void plan_here(const std::shared_ptr<Transfer>& transfer) noexcept;

@@ -139,16 +139,16 @@ std::exception_ptr Transfer::error() const {
   return error_;
 }
 
-bool Transfer::gate_open() noexcept {
+bool Transfer::producers_done() noexcept {
   if (!producers_.gates_host()) {
     return true;
   }
   // The caller and the graph both ask. A query of one must not fail after the other has gone on.
-  const std::scoped_lock lock(gate_mutex_);
-  if (!gate_passed_) {
-    attempt([&] { gate_passed_ = producers_.finished(); });
+  const std::scoped_lock lock(producers_mutex_);
+  if (!producers_done_) {
+    attempt([&] { producers_done_ = producers_.finished(); });
   }
-  return gate_passed_ || failed();
+  return producers_done_ || failed();
 }
 
 void Transfer::plan(int threads) noexcept {
@@ -197,7 +197,7 @@ void Transfer::make_tensors(size_t group) noexcept {
 }
 
 // The bus works on each part while the next is staged, and on the last while the tensors are made.
-void Transfer::run_alone(Deadline deadline, Gatherers* gatherers) noexcept {
+void Transfer::run_alone(Deadline deadline, GatherThreads* helpers) noexcept {
   std::unique_ptr<Device::Visit> visit;
   attempt([&] { visit = request_.target.device->visit(); });
   if (slices_run_alone_ == 0) {
@@ -207,9 +207,9 @@ void Transfer::run_alone(Deadline deadline, Gatherers* gatherers) noexcept {
     const size_t slice = slices_run_alone_++;
     find_memory(slice);
     for (size_t part = 0; part < parts(slice); ++part) {
-      if (gatherers != nullptr) {
-        gatherers->run(
-            shares_, [&](size_t share) { stage(slice, part, {.index = share, .count = shares_}); });
+      if (helpers != nullptr) {
+        helpers->run(shares_,
+                     [&](size_t share) { stage(slice, part, {.index = share, .count = shares_}); });
       } else {
         stage(slice, part);
       }

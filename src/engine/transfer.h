@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "device/backoff.h"
-#include "engine/gatherers.h"
+#include "engine/gather_threads.h"
 #include "engine/producers.h"
 #include "engine/request.h"
 #include "engine/results.h"
@@ -42,7 +42,7 @@ class Transfer {
   // The GPU memory that it holds until kDone. See Note [Downloads].
   int64_t bytes_aside() const { return bytes_aside_; }
   // Whether plan() may run: the CPU never reads a source that a GPU is still writing.
-  bool gate_open() noexcept;
+  bool producers_done() noexcept;
 
   // True for one caller alone, who must see the transfer through all of its stages.
   bool claim() { return !claimed_.exchange(true); }
@@ -75,8 +75,8 @@ class Transfer {
   void finish() noexcept;
 
   // Runs every stage on the calling thread. Past the deadline, it pauses between two slices.
-  // Gatherers are for a transfer that is_shared().
-  void run_alone(Deadline deadline, Gatherers* gatherers = nullptr) noexcept;
+  // `helpers` are for a transfer that is_shared().
+  void run_alone(Deadline deadline, GatherThreads* helpers = nullptr) noexcept;
   // True for one caller after each pause, who must call run_alone() again.
   bool resume() { return paused_.exchange(false); }
 
@@ -121,8 +121,8 @@ class Transfer {
   std::atomic<bool> failed_ = false;
   std::atomic<Phase> phase_ = Phase::kNew;
 
-  std::mutex gate_mutex_;
-  bool gate_passed_ = false;
+  std::mutex producers_mutex_;
+  bool producers_done_ = false;
 
   mutable std::mutex mutex_;
   std::condition_variable phase_changed_;

@@ -2,19 +2,19 @@
 #include <pybind11/stl.h>
 
 #include "device/backends.h"
-#include "python/contiguity.h"
-#include "python/copy.h"
-#include "python/errors.h"
-#include "python/file_arrays.h"
-#include "python/gil.h"
-#include "python/hand_off.h"
-#include "python/last_steps.h"
+#include "python/base/errors.h"
+#include "python/base/gil.h"
+#include "python/base/runtime.h"
+#include "python/base/tensor_object.h"
 #include "python/queue/bindings.h"
-#include "python/received_memory.h"
-#include "python/record.h"
-#include "python/rows.h"
-#include "python/runtime.h"
-#include "python/tensor_object.h"
+#include "python/slot/hand_off.h"
+#include "python/slot/received_memory.h"
+#include "python/transfer/copy.h"
+#include "python/transfer/file_arrays.h"
+#include "python/transfer/last_steps.h"
+#include "python/walk/contiguity.h"
+#include "python/walk/record.h"
+#include "python/walk/rows.h"
 
 namespace mtc {
 namespace {

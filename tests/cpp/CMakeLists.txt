@@ -21,7 +21,8 @@ add_executable(mtc_tests
   seams_test.cpp
   slot_file_test.cpp
   tensor_maker_test.cpp
-  transfer_test.cpp)
+  transfer_test.cpp
+  wakeup_test.cpp)
 target_link_libraries(mtc_tests PRIVATE mtc_core ${TBB_LIBRARY} GTest::gtest_main)
 # Linked against torch's CPU library alone, some builds of which leave CUDA's symbols open.
 target_link_options(mtc_tests PRIVATE -Wl,--allow-shlib-undefined)

@@ -113,11 +113,11 @@ TEST_F(FlowTest, AGateThatHasOpenedAsksTheGpuNoMore) {
   FakeGpu::Stall stall = gpu.stall(gpu.current_stream());
   const auto transfer =
       engine.start(batch.request(cpu_device(), gpu, {.pinned_staging = false}), false);
-  EXPECT_FALSE(transfer->gate_open());
+  EXPECT_FALSE(transfer->producers_done());
   stall.reset();
   engine.advance(transfer, Phase::kDone);
   gpu.fail_call(0);
-  EXPECT_TRUE(transfer->gate_open());
+  EXPECT_TRUE(transfer->producers_done());
   EXPECT_FALSE(gpu.has_failed());
   expect_arrives(batch, transfer);
 }

@@ -112,11 +112,11 @@ TEST_F(RowsTest, SeveralCallersMayGatherAtOnce) {
 
 // Each share waits until every thread holds one, so this hangs if a helper oversleeps.
 TEST(GatherersTest, EveryHelperWakesForEachCallAndEachShareIsDoneOnce) {
-  Gatherers gatherers(3);
+  GatherThreads gather_threads(3);
   for (int call = 0; call < 50; ++call) {
     std::array<std::thread::id, 4> takers;
     std::latch all_taken(takers.size());
-    gatherers.run(takers.size(), [&](size_t share) {
+    gather_threads.run(takers.size(), [&](size_t share) {
       all_taken.arrive_and_wait();
       takers.at(share) = std::this_thread::get_id();
     });

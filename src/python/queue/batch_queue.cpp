@@ -4,8 +4,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include "python/errors.h"
-#include "python/gil.h"
+#include "python/base/errors.h"
+#include "python/base/gil.h"
 
 namespace mtc {
 
@@ -14,10 +14,10 @@ BatchQueue::BatchQueue(std::shared_ptr<Totals> totals, Callbacks callbacks)
       callbacks_(std::move(callbacks)),
       mode_(callbacks_.advance.is_none() ? Mode::kInline : Mode::kPaused) {}
 
-void BatchQueue::attach(Feed::Parts parts) {
+void BatchQueue::attach(SourceIterator::Parts parts) {
   const auto hidden = hide_from_collector();
-  const auto earlier = std::exchange(feed_, std::make_shared<Feed>(std::move(parts)));
-  pulled_from_feed_ = 0;
+  const auto earlier = std::exchange(iterator_, std::make_shared<SourceIterator>(std::move(parts)));
+  pulled_from_iterator_ = 0;
   ended_ = false;
 }
 
@@ -76,8 +76,8 @@ bool BatchQueue::may_pull() const {
   // The consumer's thread pulls just before a delivery, so one batch is about to go.
   const size_t room = lead_ + (mode_ == Mode::kThread ? 0 : 1);
   const bool may_lead =
-      queued_.size() < room && static_cast<double>(pulled_from_feed_) < limit_ && !after_error_;
-  return feed_ && !ended_ && (is_starved() || may_lead);
+      queued_.size() < room && static_cast<double>(pulled_from_iterator_) < limit_ && !after_error_;
+  return iterator_ && !ended_ && (is_starved() || may_lead);
 }
 
 // See Note [Who owns a batch].
@@ -85,26 +85,27 @@ void BatchQueue::pull(py::handle note) {
   const auto hidden = hide_from_collector();
   const bool on_consumers_thread = !note;
   const PullTimer timer(!on_consumers_thread);
-  const std::shared_ptr<Feed> feed = feed_;
-  if (feed && !pulling_) {
-    release_sources(!feed->is_from_workers());  // The source may refill its last batch's memory.
+  const std::shared_ptr<SourceIterator> iterator = iterator_;
+  if (iterator && !pulling_) {
+    release_sources(
+        !iterator->is_from_workers());  // The source may refill its last batch's memory.
   }
-  if (!feed_) {
+  if (!iterator_) {
     return;
   }
   const BatchPtr pulled = pulling_ = pulling_ ? pulling_ : std::make_shared<QueuedBatch>();
-  read(*feed, *pulled, on_consumers_thread);
+  read(*iterator, *pulled, on_consumers_thread);
   if (pulled != pulling_) {
     return;  // The source's code, or another thread, has dropped it.
   }
   if (pulled->is_end) {
     ended_ = true;
     pulling_.reset();
-    for_consumer_.ring();
+    for_consumer_.notify();
     return;
   }
   if (!pulled->error) {
-    feed->start_copy(*pulled, on_consumers_thread);
+    iterator->start_copy(*pulled, on_consumers_thread);
   } else if (!on_consumers_thread) {
     call(note, pulled->error);
   }
@@ -118,11 +119,12 @@ void BatchQueue::pull(py::handle note) {
   }
 }
 
-void BatchQueue::read(const Feed& feed, QueuedBatch& pulled, bool on_consumers_thread) {
+void BatchQueue::read(const SourceIterator& iterator, QueuedBatch& pulled,
+                      bool on_consumers_thread) {
   in_source_ = true;
   const auto left = c10::make_scope_exit([&] { in_source_ = false; });
   if (!pulled.is_read) {
-    feed.read(pulled, on_consumers_thread);
+    iterator.read(pulled, on_consumers_thread);
   }
   if (!pulled.is_end && !callbacks_.record_state.is_none()) {
     const Deadline began = Clock::now();
@@ -134,10 +136,10 @@ void BatchQueue::read(const Feed& feed, QueuedBatch& pulled, bool on_consumers_t
 void BatchQueue::post(const BatchPtr& pulled) {
   queued_.push_back(pulled);
   pulling_.reset();
-  ++pulled_from_feed_;
+  ++pulled_from_iterator_;
   after_error_ = static_cast<bool>(pulled->error);
   if (mode_ == Mode::kThread) {
-    for_consumer_.ring();
+    for_consumer_.notify();
   }
   pulled->batch = py::object();
 }
@@ -148,7 +150,7 @@ void BatchQueue::fail(py::object error) {
     queued_.push_back(std::make_shared<QueuedBatch>());
     queued_.back()->error = std::move(error);
     after_error_ = true;
-    for_consumer_.ring();
+    for_consumer_.notify();
   }
 }
 
@@ -169,7 +171,7 @@ void BatchQueue::release_sources(bool wait) {
 
 void BatchQueue::await_batch() {
   while (mode_ == Mode::kThread && queued_.empty() && !ended_) {
-    for_reader_->ring();
+    for_reader_->notify();
     without_gil([&] { for_consumer_.wait_for(kSignalInterval); });
     if (PyErr_CheckSignals() != 0) {
       throw py::error_already_set();
@@ -236,9 +238,9 @@ void BatchQueue::pass(const BatchPtr& front) {
   queued_.pop_front();
   ++delivered_;
   if (mode_ == Mode::kThread) {
-    for_reader_->ring();
-  } else if (feed_) {
-    feed_->resume_uploads();
+    for_reader_->notify();
+  } else if (iterator_) {
+    iterator_->resume_uploads();
   }
   // Dropping a copy that still reads its sources would wait for the GPU.
   if (front->copy && front->copy->reads_sources()) {
@@ -267,8 +269,8 @@ void BatchQueue::pause() {
   if (mode_ != Mode::kClosed) {
     mode_ = Mode::kPaused;
   }
-  for_reader_->ring();
-  for_consumer_.ring();
+  for_reader_->notify();
+  for_consumer_.notify();
 }
 
 // Dropping an object may let go of the GIL or run any code, so each member is emptied first.
@@ -288,18 +290,18 @@ void BatchQueue::close() {
   pause();
   const Callbacks none{.last_steps = py::none(), .advance = py::none(), .record_state = py::none()};
   const Callbacks callbacks = std::exchange(callbacks_, none);
-  const auto feed = std::exchange(feed_, nullptr);
+  const auto iterator = std::exchange(iterator_, nullptr);
   const auto unfinished = std::exchange(unfinished_, {});
   drop();
-  if (feed) {
-    feed->stop_uploads();
+  if (iterator) {
+    iterator->stop_uploads();
   }
 }
 
 void BatchQueue::stop_uploads() {
   const auto hidden = hide_from_collector();
-  if (const std::shared_ptr<Feed> feed = feed_) {
-    feed->stop_uploads();
+  if (const std::shared_ptr<SourceIterator> iterator = iterator_) {
+    iterator->stop_uploads();
   }
 }
 
@@ -315,7 +317,7 @@ int BatchQueue::traverse(visitproc visit, void* arg) const {
   Py_VISIT(callbacks_.last_steps.ptr());
   Py_VISIT(callbacks_.advance.ptr());
   Py_VISIT(callbacks_.record_state.ptr());
-  int status = feed_ ? feed_->traverse(visit, arg) : 0;
+  int status = iterator_ ? iterator_->traverse(visit, arg) : 0;
   const auto visit_batch = [&](const BatchPtr& each) {
     status = status == 0 && each ? each->traverse(visit, arg) : status;
   };

@@ -8,12 +8,12 @@
 #include <memory>
 #include <vector>
 
-#include "python/queue/feed.h"
+#include "engine/wakeup.h"
+#include "python/base/runtime.h"
 #include "python/queue/host_lead_limiter.h"
 #include "python/queue/queued_batch.h"
+#include "python/queue/source_iterator.h"
 #include "python/queue/totals.h"
-#include "python/queue/wakeup.h"
-#include "python/runtime.h"
 
 namespace mtc {
 
@@ -34,7 +34,7 @@ class BatchQueue : public OwnedByProcess {
   BatchQueue(std::shared_ptr<Totals> totals, Callbacks callbacks);
 
   // Has the queue pull from this iterator from now on.
-  void attach(Feed::Parts parts);
+  void attach(SourceIterator::Parts parts);
 
   // Returns the next batch, or raises its error. The result is null at the end.
   py::object next();
@@ -70,7 +70,7 @@ class BatchQueue : public OwnedByProcess {
   // Counts the queued batches, and one that a pull has read or is reading.
   size_t undelivered() const;
   size_t size() const { return queued_.size(); }
-  size_t waiting_uploads() const { return feed_ ? feed_->waiting_uploads() : 0; }
+  size_t waiting_uploads() const { return iterator_ ? iterator_->waiting_uploads() : 0; }
   int64_t delivered() const { return delivered_; }
   // This wakes the reader whenever may_pull() or is_read_by_thread() may have changed.
   const std::shared_ptr<Wakeup>& readers_wakeup() const { return for_reader_; }
@@ -89,7 +89,7 @@ class BatchQueue : public OwnedByProcess {
   }
 
   bool fill();
-  void read(const Feed& feed, QueuedBatch& pulled, bool on_consumers_thread);
+  void read(const SourceIterator& iterator, QueuedBatch& pulled, bool on_consumers_thread);
   void post(const BatchPtr& pulled);
   void release_sources(bool wait);
   void await_batch();
@@ -100,7 +100,7 @@ class BatchQueue : public OwnedByProcess {
 
   std::shared_ptr<Totals> totals_;
   Callbacks callbacks_;
-  std::shared_ptr<Feed> feed_;
+  std::shared_ptr<SourceIterator> iterator_;
   Mode mode_;
   size_t lead_ = 0;
   double limit_ = std::numeric_limits<double>::infinity();
@@ -111,7 +111,7 @@ class BatchQueue : public OwnedByProcess {
   std::vector<BatchPtr> unfinished_;
   HostLeadLimiter limiter_;
   int64_t delivered_ = 0;
-  int64_t pulled_from_feed_ = 0;
+  int64_t pulled_from_iterator_ = 0;
   int calls_ = 0;
   bool ended_ = false;
   bool in_source_ = false;

@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "device/backends.h"
-#include "python/errors.h"
-#include "python/gil.h"
+#include "python/base/errors.h"
+#include "python/base/gil.h"
 #include "python/queue/batch_queue.h"
 #include "python/queue/state_copy.h"
 #include "python/queue/thread_state.h"

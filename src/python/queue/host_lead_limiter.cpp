@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "plan/limits.h"
-#include "python/runtime.h"
+#include "python/base/runtime.h"
 
 namespace mtc {
 

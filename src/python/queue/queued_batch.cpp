@@ -1,6 +1,6 @@
 #include "python/queue/queued_batch.h"
 
-#include "python/gil.h"
+#include "python/base/gil.h"
 
 namespace mtc {
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "python/copy.h"
+#include "python/transfer/copy.h"
 
 namespace mtc {
 

@@ -6,8 +6,8 @@
 #include <span>
 #include <utility>
 
-#include "python/gil.h"
-#include "python/scalars.h"
+#include "python/base/gil.h"
+#include "python/base/scalars.h"
 
 namespace mtc {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "python/hooks.h"
+#include "python/base/hooks.h"
 
 namespace mtc {
 

@@ -2,7 +2,7 @@
 
 #include <ATen/ThreadLocalState.h>
 
-#include "python/gil.h"
+#include "python/base/gil.h"
 
 namespace mtc {
 

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "python/hooks.h"
+#include "python/base/hooks.h"
 
 namespace at {
 class ThreadLocalState;

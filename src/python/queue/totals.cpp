@@ -5,8 +5,8 @@
 #include <tuple>
 #include <utility>
 
-#include "python/gil.h"
-#include "python/runtime.h"
+#include "python/base/gil.h"
+#include "python/base/runtime.h"
 
 namespace mtc {
 namespace {

@@ -1,0 +1,83 @@
+// What the walk does with a Pad.
+
+#include "python/base/gil.h"
+#include "python/walk/array_views.h"
+#include "python/walk/walker.h"
+
+namespace mtc {
+
+std::optional<ArrayView> Walker::view_of_item(py::handle item) {
+  if (Py_TYPE(item.ptr()) == tensor_type_ && is_plain(tensor_of(item.ptr()))) {
+    return view_of_tensor(tensor_of(item.ptr()));
+  }
+  const auto view =
+      treatments_.of(Py_TYPE(item.ptr())).is_numpy ? view_of_numpy(item) : std::nullopt;
+  return view && hand_off_ && view->byte_swapped ? std::nullopt : view;
+}
+
+void Walker::visit_pad(const py::object& pad) {
+  const py::tuple tensors(pad.attr("tensors"));
+  const py::tuple style =
+      py::make_tuple(pad.attr("value"), pad.attr("multiple_of"), pad.attr("side"));
+  for (const py::handle item : tensors) {
+    if (Py_TYPE(item.ptr()) == tensor_type_) {
+      prefetch<sizeof(c10::TensorImpl)>(tensor_of(item.ptr()).unsafeGetTensorImpl());
+    }
+  }
+  std::vector<ArrayView> items;
+  items.reserve(tensors.size());
+  for (const py::handle item : tensors) {
+    if (const std::optional<ArrayView> view = view_of_item(item)) {
+      items.push_back(*view);
+      (Py_TYPE(item.ptr()) == tensor_type_ ? walk_.sources.tensors : walk_.sources.arrays)
+          .push_back(py::reinterpret_borrow<py::object>(item));
+    }
+  }
+  if (items.size() < tensors.size() || !Shaper::can_pad(items) ||
+      route_of_host_array(items.front()) == Route::kOwnTo) {
+    hand_off_ ? keep(pad.ptr()) : pad_plainly(tensors, style);
+  } else if (hand_off_) {
+    hand_off_pad(tensors, items, style);
+  } else {
+    shaper_.add_padded(items, dtype_for(items.front().dtype), style);
+  }
+}
+
+void Walker::hand_off_pad(const py::tuple& tensors, std::span<const ArrayView> items,
+                          const py::tuple& style) {
+  Node& node = walk_.tree[current_];
+  node.kind = NodeKind::kPad;
+  node.children = static_cast<uint32_t>(items.size());
+  node.object = style;
+  for (size_t index = 0; index < items.size(); ++index) {
+    const bool is_tensor = Py_TYPE(tensors[index].ptr()) == tensor_type_;
+    add_node(nullptr).kind = is_tensor ? NodeKind::kTensor : NodeKind::kNumpy;
+    walk_.leaves.add(items[index], spec_->options.pack, true).carried = true;
+  }
+}
+
+void Walker::pad_plainly(const py::tuple& tensors, const py::tuple& style) {
+  const py::tuple parts = call(hooks().pad_plainly, tensors, style);
+  const at::TensorBase& values = tensor_of(parts[0].ptr());
+  call(hooks().plan_padding, style, py::int_(values.dim() - 1),
+       py::handle(object_of(values.scalar_type())),
+       py::handle(object_of(dtype_for(values.scalar_type()))), py::bool_(false));
+  if (values.is_cuda() && values.device() == spec_->destination.device) {
+    walk_.moved.push_back(parts[0]);
+  }
+  // The parts' keys are our own, so neither `exclude` nor `dtype` may match them.
+  const auto visit_part = [&](const py::object& part, const py::str& key) {
+    const size_t node = walk_.tree.nodes().size();
+    visit_node(part.ptr(), nullptr);
+    walk_.tree[node].key = key;
+  };
+  shaper_.open_padded();
+  const NamedDtype named = named_;
+  visit_part(parts[0], padded_keys().values);
+  named_ = c10::kLong;
+  visit_part(parts[1], padded_keys().sizes);
+  named_ = named;
+  shaper_.add_side(style);
+}
+
+}  // namespace mtc
