@@ -78,7 +78,7 @@ def late_cast(dtype: torch.dtype) -> Callable[[list[Any], Any], Any]:
 
 def pin(leaf: Any, moves: bool) -> Any:
     """Pins what came beside a worker's block, as its loader would have. `move` pins a tensor."""
-    pin_memory = _compat.loaders_pinning()
+    pin_memory = _compat.dataloader.loaders_pinning()
     if pin_memory is None or (moves and isinstance(leaf, torch.Tensor)):
         return leaf
     return pin_memory(leaf)
@@ -98,7 +98,7 @@ def use_on_current_stream(leaf: Any, tracked: bool, opens: bool = False, levels:
             return
         stream = torch.cuda.current_stream(leaf.device)
         if leaf.layout == torch.sparse_coo:
-            if (coo_parts := _compat.coo_parts(leaf.detach())) is None:
+            if (coo_parts := _compat.tensors.coo_parts(leaf.detach())) is None:
                 weakref.finalize(leaf, stream.synchronize)
             parts += coo_parts or []
         elif leaf.layout in _SPARSE_PARTS:

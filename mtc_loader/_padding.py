@@ -134,7 +134,7 @@ class Padded:
 
 
 def register_padded() -> None:
-    if (pytree := _compat.pytree()) is None:
+    if (pytree := _compat.tensors.pytree()) is None:
         return
     keys = pytree.GetAttrKey("values"), pytree.GetAttrKey("sizes")
     pytree.register_pytree_node(

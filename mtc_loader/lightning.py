@@ -99,7 +99,7 @@ class PrefetchCallback(Callback):
         saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         if "combined_loader" not in saved or not self._states:
             return
-        loaders = _compat.combined_loader(trainer.fit_loop).flattened
+        loaders = _compat.lightning.combined_loader(trainer.fit_loop).flattened
         stateful = [
             x for x in loaders if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")
         ]

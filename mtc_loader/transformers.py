@@ -101,7 +101,7 @@ class _Wrapper:
             return "the loader is a Prefetcher already"
         if self._trainer.args.device.type == "xla":
             return "XLA has a device loader of its own"
-        for name in () if _placing(loader) else _compat.TRAINERS_MOVERS:
+        for name in () if _placing(loader) else _compat.transformers.TRAINERS_MOVERS:
             stock = [_compat.method_of(cls, name) for cls in (Trainer, Seq2SeqTrainer)]
             if _compat.method_of(self._trainer, name) not in stock:
                 return (

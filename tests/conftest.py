@@ -35,15 +35,15 @@ def way(request):
 @pytest.fixture
 def take_away(monkeypatch):
     """Makes a name of another library look absent to us, while that library goes on using it."""
-    from mtc_loader import _compat
+    from mtc_loader._compat import probes
 
-    names, asked, read = set(), set(), _compat._attribute
+    names, asked, read = set(), set(), probes.attribute
 
     def attribute(owner, name):
         asked.add(name)
-        return _compat._MISSING if name in names else read(owner, name)
+        return probes.MISSING if name in names else read(owner, name)
 
-    monkeypatch.setattr(_compat, "_attribute", attribute)
+    monkeypatch.setattr(probes, "attribute", attribute)
     yield names.add
     assert names <= asked, "the name was never looked up"
 

@@ -41,7 +41,7 @@ def test_a_loader_with_workers(device, take_away, name, still_packs, persistent)
     loader = DataLoader(SAMPLES, 2, num_workers=1, persistent_workers=persistent)
     expected = by_to(list(DataLoader(SAMPLES, 2)), device)
     # The workers are forked, so they miss the name too, but their look-ups are not counted.
-    _compat.collation()
+    _compat.dataloader.collation()
     take_away(name)
     prefetcher = Prefetcher(loader, device)
     assert_same(list(itertools.islice(prefetcher, 1)), expected[:1])
@@ -61,7 +61,7 @@ def test_a_stateful_loader(take_away):
 
 @pytest.mark.parametrize("name", ["_target", "_args", "_worker_loop"])
 def test_packed_collate(take_away, name):
-    _compat.own_worker_arguments()
+    _compat.dataloader.own_worker_arguments()
     take_away(name)
     (batch,) = DataLoader([1, 2], 2, num_workers=1, collate_fn=packed_collate())
     assert (batch.tolist(), batch.is_shared()) == ([1, 2], True)
@@ -119,7 +119,7 @@ def test_a_graph_index(device, take_away, name):
 
 def test_the_benchmarks_buffer(take_away):
     take_away("_new_shared")
-    assert _compat.shared_bytes(5).shape == (5,)
+    assert _compat.tensors.shared_bytes(5).shape == (5,)
 
 
 def test_containers_without_pytree(device, take_away, monkeypatch):
@@ -146,9 +146,9 @@ def test_a_sparse_tensor_that_is_used_on_another_stream(take_away, name):
 @pytest.mark.gpu
 def test_the_gpu_can_be_kept_busy(take_away):
     take_away("_sleep")
-    _compat.keep_gpu_busy(1)
+    _compat.tensors.keep_gpu_busy(1)
     torch.cuda.synchronize()
-    _compat.keep_gpu_busy(2_000_000_000)
+    _compat.tensors.keep_gpu_busy(2_000_000_000)
     assert not torch.cuda.current_stream().query()
 
 
@@ -192,9 +192,9 @@ def test_the_callback(take_away, recwarn, name):
 def test_the_loggers_step(take_away):
     trainer = pytest.importorskip("lightning").Trainer(accelerator="cpu", **QUIET)
     trainer.fit_loop.epoch_loop._batches_that_stepped = 5
-    assert _compat.logging_step(trainer) == 5
+    assert _compat.lightning.logging_step(trainer) == 5
     take_away("_batches_that_stepped")
-    assert _compat.logging_step(trainer) == trainer.global_step == 0
+    assert _compat.lightning.logging_step(trainer) == trainer.global_step == 0
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -50,7 +50,9 @@ def test_it_packs_without_a_segment_though_the_trainer_has_called_it():
 
 
 def test_a_worker_takes_its_queue_over_once(monkeypatch):
-    looks, look = [], _compat.own_worker_arguments
-    monkeypatch.setattr(_compat, "own_worker_arguments", lambda: looks.append(1) or look())
+    looks, look = [], _compat.dataloader.own_worker_arguments
+    monkeypatch.setattr(
+        _compat.dataloader, "own_worker_arguments", lambda: looks.append(1) or look()
+    )
     packed = packed_collate(lambda _: len(looks))
     assert list(DataLoader(range(3), num_workers=1, collate_fn=packed)) == [1] * 3

@@ -15,16 +15,16 @@ TABLE = TensorDataset(torch.arange(8))
 
 def test_a_registry_of_containers_that_lacks_a_part_is_not_used(take_away):
     take_away("SUPPORTED_NODES")
-    assert _compat.pytree() is None
+    assert _compat.tensors.pytree() is None
 
 
 def test_tensors_are_written_one_by_one_without_the_function_for_many(take_away):
     take_away("_foreach_copy_")
-    assert_same(_compat.copy_each([torch.zeros(2)], [torch.ones(2)]), [torch.ones(2)])
+    assert_same(_compat.tensors.copy_each([torch.zeros(2)], [torch.ones(2)]), [torch.ones(2)])
 
 
 def test_the_benchmarks_buffer_is_shared():
-    assert _compat.shared_bytes(5).is_shared()
+    assert _compat.tensors.shared_bytes(5).is_shared()
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_the_benchmarks_buffer_is_shared():
 )
 def test_a_worker_loop_with_other_arguments_is_unknown(monkeypatch, loop, count, is_known):
     monkeypatch.setattr(torch.utils.data._utils.worker, "_worker_loop", loop)
-    assert (_compat.worker_arguments(loop, (0,) * count) is not None) == is_known
+    assert (_compat.dataloader.worker_arguments(loop, (0,) * count) is not None) == is_known
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ def test_a_worker_loop_with_other_arguments_is_unknown(monkeypatch, loop, count,
 )
 def test_a_mappers_loop_with_other_arguments_is_unknown(monkeypatch, loop, count, is_known):
     monkeypatch.setattr(library("torchdata.nodes._apply_udf"), "_apply_udf", loop)
-    assert (_compat.mapper_arguments(loop, (0,) * count) is not None) == is_known
-    assert _compat.mapper_arguments(print, (0,) * count) is None
+    assert (_compat.nodes.mapper_arguments(loop, (0,) * count) is not None) == is_known
+    assert _compat.nodes.mapper_arguments(print, (0,) * count) is None
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -65,9 +65,9 @@ def test_a_subclass_of_the_loaders_iterator_sees_ordinary_batches(workers):
 
 def test_workers_that_are_threads_do_not_count_as_processes(monkeypatch):
     iterator = iter(DataLoader(TABLE, num_workers=1))
-    assert _compat.workers_are_processes(iterator)
+    assert _compat.dataloader.workers_are_processes(iterator)
     monkeypatch.setattr(iterator, "_workers", [threading.Thread()])
-    assert not _compat.workers_are_processes(iterator)
+    assert not _compat.dataloader.workers_are_processes(iterator)
 
 
 def test_a_subclass_of_the_fetcher_is_not_passed_by():
@@ -78,12 +78,12 @@ def test_a_subclass_of_the_fetcher_is_not_passed_by():
             return indices
 
     iterator._dataset_fetcher.__class__ = Fetcher
-    assert _compat.fetching_of(iterator) is None
+    assert _compat.dataloader.fetching_of(iterator) is None
 
 
 def test_a_stateful_loaders_iterator_is_not_passed_by():
     cls = library("torchdata.stateful_dataloader").StatefulDataLoader
-    assert _compat.index_reader(iter(cls(TABLE, 2))) is None
+    assert _compat.dataloader.index_reader(iter(cls(TABLE, 2))) is None
 
 
 def test_a_subclass_of_the_batch_sampler_makes_its_own_batches():
@@ -128,10 +128,10 @@ def test_pinning_is_taken_over_only_where_we_can_pin_in_its_place(take_away, obs
     pinned = iterator._pin_memory = obstacle != "it does not pin"
     if obstacle == "no function":
         take_away("pin_memory")
-    taken = _compat.take_over_pinning(iterator) is not None
+    taken = _compat.dataloader.take_over_pinning(iterator) is not None
     assert (taken, iterator._pin_memory) == (obstacle is None, pinned and not taken)
 
 
 def test_a_sparse_tensor_without_its_private_methods_has_no_parts(take_away):
     take_away("_values")
-    assert _compat.coo_parts(torch.eye(2).to_sparse()) is None
+    assert _compat.tensors.coo_parts(torch.eye(2).to_sparse()) is None

@@ -64,7 +64,7 @@ def weights_of(content: Any) -> Any:
 
 
 def write(target: Target, saved: Mapping[str, Any], outlines: list[Outline], strict: bool) -> Any:
-    state = _compat.with_versions(OrderedDict(saved), [saved])
+    state = _compat.checkpoints.with_versions(OrderedDict(saved), [saved])
     found = survey(target, state)
     ties = found.ties()
     for names in ties.values():

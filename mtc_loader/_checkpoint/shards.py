@@ -48,7 +48,7 @@ class Shards(NamedTuple):
         items = [item for content in contents for item in content.items()]
         if not any(isinstance(content, OrderedDict) for content in contents):
             return dict(items)
-        return _compat.with_versions(OrderedDict(items), contents)
+        return _compat.checkpoints.with_versions(OrderedDict(items), contents)
 
 
 def open_all(f: Checkpoint, stack: contextlib.ExitStack) -> Shards:

@@ -64,7 +64,7 @@ def survey(target: torch.nn.Module | Mapping[str, torch.Tensor], state: Any) -> 
         return Survey(dict(target), dict.fromkeys(target, Turn.AFTER))
     found = Survey()
     if (
-        not _compat.loads_as_stock(target)
+        not _compat.checkpoints.loads_as_stock(target)
         or torch.__future__.get_swap_module_params_on_conversion()
     ):
         found.hooked = ("",)
@@ -75,7 +75,7 @@ def survey(target: torch.nn.Module | Mapping[str, torch.Tensor], state: Any) -> 
 def _visit(
     module: torch.nn.Module, prefix: str, state: Any, found: Survey, follows_code: bool
 ) -> None:
-    loading = _compat.loading_of(module, prefix, state)
+    loading = _compat.checkpoints.loading_of(module, prefix, state)
     if loading.is_hooked:
         found.hooked += (prefix,)
     turn = Turn.AFTER

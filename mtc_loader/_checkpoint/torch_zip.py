@@ -42,7 +42,7 @@ _BLIND_CALLS = {
     *(f"collections {name}" for name in ("OrderedDict", "Counter", "defaultdict")),
     *(f"__builtin__ {name}" for name in ("set", "dict", "list")),
     *("argparse Namespace", "pathlib PosixPath", "torch Size", "torch device"),
-    *_compat.BLIND_CALLS,
+    *_compat.checkpoints.BLIND_CALLS,
 }
 _TYPE_MODULES = ("torch", "torch.storage")
 _PROTOCOL_2 = pickle.PROTO + b"\x02"
@@ -115,7 +115,7 @@ def _unless_refused(weights_only: bool) -> contextlib.suppress:
 
 
 def _unpickler(source: Input, records: dict[str, _Record], weights_only: bool) -> _Unpickle | None:
-    unpickle = _compat.archive_loader()
+    unpickle = _compat.checkpoints.archive_loader()
     if unpickle is None or config.load.calculate_storage_offsets or not _is_plain(source, records):
         return None
     is_restricted = _is_restricted(weights_only)

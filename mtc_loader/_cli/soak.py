@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
-from .._compat import keep_gpu_busy
+from .._compat.tensors import keep_gpu_busy
 from .._prefetch import Prefetcher
 
 _DTYPES = (torch.uint8, torch.float16, torch.float32, torch.int64, torch.complex128)

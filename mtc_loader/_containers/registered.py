@@ -37,12 +37,12 @@ def _rebuild_registered(cls: type, context: Any, children: list[Any], _device: o
 
 
 def is_pytree_node(cls: type) -> bool:
-    pytree = _compat.pytree()
+    pytree = _compat.tensors.pytree()
     return pytree is not None and cls in pytree.SUPPORTED_NODES
 
 
 def open_pytree_node(obj: Any) -> Parts:
-    pytree = _compat.pytree()
+    pytree = _compat.tensors.pytree()
     node = pytree.SUPPORTED_NODES[type(obj)]
     if node.flatten_with_keys_fn is None:
         children, context = node.flatten_fn(obj)
@@ -61,4 +61,4 @@ def _plain_key(pytree: Any, key: Any, position: int) -> Any:
 
 
 def _rebuild_pytree_node(cls: type, context: Any, children: list[Any], _device: object) -> Any:
-    return _compat.pytree().SUPPORTED_NODES[cls].unflatten_fn(children, context)
+    return _compat.tensors.pytree().SUPPORTED_NODES[cls].unflatten_fn(children, context)

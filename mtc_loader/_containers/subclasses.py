@@ -68,7 +68,7 @@ def _rebuild_meta_tensor(
 
 
 def _open_graph_index(index: Any) -> Parts | _C.Treatment:
-    if not _compat.flattens_whole(index):
+    if not _compat.pyg.flattens_whole(index):
         return _C.Treatment.OWN_TO
     names, context = index.__tensor_flatten__()
     rebuild = partial(_rebuild_graph_index, type(index), names, context)

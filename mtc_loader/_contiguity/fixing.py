@@ -13,7 +13,7 @@ from .._paths import format_path
 from .report import record_copy
 
 # The registry is looked up at import, where Dynamo does not trace the look-up.
-_PYTREE_NODES: dict[Any, Any] = getattr(_compat.pytree(), "SUPPORTED_NODES", {})
+_PYTREE_NODES: dict[Any, Any] = getattr(_compat.tensors.pytree(), "SUPPORTED_NODES", {})
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 

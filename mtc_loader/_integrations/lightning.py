@@ -53,7 +53,7 @@ def _preparing_inside(prepare: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(connector: object, dataloader: object, *args: Any, **kwargs: Any) -> Any:
         source = _inside(dataloader)
         hidden = source is not dataloader and lacks_sharding(source)
-        if hidden and _compat.would_add_sampler(connector, source):
+        if hidden and _compat.lightning.would_add_sampler(connector, source):
             raise RuntimeError(_UNSHARDED)
         return rebuilt(dataloader, lambda loader: prepare(connector, loader, *args, **kwargs))
 
@@ -68,7 +68,7 @@ def _rebuilding_inside(update: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-def _guard(steps: _compat.SetUpSteps) -> Undo:
+def _guard(steps: _compat.lightning.SetUpSteps) -> Undo:
     guards: list[Any] = [(place, _sparing_prefetchers) for place in steps.trials]
     guards += [(steps.preparing, _preparing_inside), (steps.rebuilding, _rebuilding_inside)]
     made = [(owner, name, guard(getattr(owner, name))) for (owner, name), guard in guards]
@@ -100,14 +100,14 @@ class LightningAdapter(Adapter):
         self._patches = {package: Patch() for package in PACKAGES}
 
     def wrapping_of(self, source: object) -> Wrapping | None:
-        attributes = _compat.fabric_attributes(source)
+        attributes = _compat.lightning.fabric_attributes(source)
         if attributes is None:
             return None
         return Wrapping(*attributes, getattr(source, attributes[1]), MOVEMENT)
 
     def get_ready(self, holder: object, movement: Movement | None) -> None:
         for package, patch in self._patches.items() if movement is None else ():
-            if package in sys.modules and (steps := _compat.loader_set_up_steps(package)):
+            if package in sys.modules and (steps := _compat.lightning.loader_set_up_steps(package)):
                 patch.hold(holder, functools.partial(_guard, steps))
 
     def before_iter(self, holder: object, loader: object) -> bool:

@@ -42,7 +42,7 @@ def _is_known(trainer: Any) -> bool:
     mover = _compat.loaded(own[0], "strategies.Strategy.batch_to_device")
     takes_ours = mover and list(inspect.signature(mover).parameters)[1:] == _MOVER_PARAMETERS
     converts = hasattr(trainer.precision_plugin, "convert_input")
-    return bool(takes_ours and converts and _compat.can_follow(trainer))
+    return bool(takes_ours and converts and _compat.lightning.can_follow(trainer))
 
 
 class Place:
@@ -50,14 +50,16 @@ class Place:
 
     def __init__(self, loader: object, state: Any) -> None:
         self.state = state
-        iterator = _compat.kept_iterator(loader)
-        self._iterator = weakref.ref(iterator) if _compat.is_loaders_iterator(iterator) else None
+        iterator = _compat.dataloader.kept_iterator(loader)
+        self._iterator = (
+            weakref.ref(iterator) if _compat.dataloader.is_loaders_iterator(iterator) else None
+        )
 
     def holds_for(self, loader: object) -> bool:
         """Whether the state still applies. An iterator that was made after the run is not ahead."""
-        iterator = _compat.kept_iterator(loader)
+        iterator = _compat.dataloader.kept_iterator(loader)
         is_same = self._iterator is not None and self._iterator() is iterator
-        return is_same or not _compat.is_loaders_iterator(iterator)
+        return is_same or not _compat.dataloader.is_loaders_iterator(iterator)
 
 
 class Run:
@@ -113,19 +115,21 @@ class Run:
         self._logged_for: object = None
         self._logged = (0, 0.0)
         self._undo: list[tuple[object, str, object]] = []
-        for loop in _compat.loops_of(trainer):
+        for loop in _compat.lightning.loops_of(trainer):
             self._patch(loop, "setup_data", partial(self._set_up_data, loop))
-        self._patch(trainer.fit_loop, _compat.BEFORE_FIT_ITERATES, self._before_fit_iterates)
+        self._patch(
+            trainer.fit_loop, _compat.lightning.BEFORE_FIT_ITERATES, self._before_fit_iterates
+        )
         self._patch(trainer.strategy, "batch_to_device", self._batch_to_device)
         self._patch(trainer.precision_plugin, "convert_input", self._note_arrival)
 
     def adopt_early_loaders(self) -> None:
         """Wraps the loaders that `estimated_stepping_batches` has set up before the callback."""
-        combined = _compat.combined_loader(self._trainer.fit_loop)
+        combined = _compat.lightning.combined_loader(self._trainer.fit_loop)
         if combined is None:
             return
         self._enter(combined)
-        iterators = _compat.running_iterators(combined)
+        iterators = _compat.lightning.running_iterators(combined)
         for index, loader in enumerate(combined.flattened):
             if self._is_ours(loader) and len(iterators) == len(combined.flattened):
                 pipeline_of(loader).source.adopted = iterators[index]
@@ -133,7 +137,7 @@ class Run:
 
     def end(self) -> dict[int, Place]:
         """Undoes the patches. Returns the states of the training loaders that are ahead, by id."""
-        combined = _compat.combined_loader(self._trainer.fit_loop)
+        combined = _compat.lightning.combined_loader(self._trainer.fit_loop)
         ours = [] if combined is None else filter(self._is_ours, combined.flattened)
         pipelines = list(map(pipeline_of, ours))
         for owner, name, before in self._undo:
@@ -151,7 +155,7 @@ class Run:
     def log_wait(self, every: int, is_over: bool = False) -> None:
         """Logs the mean wait. Once the run `is_over`, Lightning has counted its last step."""
         trainer = self._trainer
-        combined = _compat.combined_loader(trainer.fit_loop)
+        combined = _compat.lightning.combined_loader(trainer.fit_loop)
         ours = [loader for loader in combined.flattened if self._is_ours(loader)]
         totals = [pipeline_of(loader).totals for loader in ours]
         batches = max((total.batches for total in totals), default=0)
@@ -162,7 +166,7 @@ class Run:
         if every > 0 and new_batches >= every:
             wait_ms = 1000 * (seconds - self._logged[1]) / new_batches
             self._logged = (batches, seconds)
-            step = max(_compat.logging_step(trainer) - is_over, 0)
+            step = max(_compat.lightning.logging_step(trainer) - is_over, 0)
             for logger in trainer.loggers:
                 logger.log_metrics({"prefetch/wait_ms": wait_ms}, step=step)
 
@@ -171,7 +175,9 @@ class Run:
         setattr(owner, name, partial(method, getattr(owner, name)))
 
     def _combined_loaders(self) -> list[Any]:
-        return list(map(_compat.combined_loader, _compat.loops_of(self._trainer)))
+        return list(
+            map(_compat.lightning.combined_loader, _compat.lightning.loops_of(self._trainer))
+        )
 
     def _is_ours(self, loader: object) -> bool:
         return any(loader is prefetcher for prefetcher in self._prefetchers)
@@ -185,11 +191,13 @@ class Run:
         original()
         for combined in self._combined_loaders():
             is_held = any(combined is held for held, _ in self._holders)
-            if combined is not None and (is_held or combined is _compat.combined_loader(loop)):
+            if combined is not None and (
+                is_held or combined is _compat.lightning.combined_loader(loop)
+            ):
                 self._enter(combined)
 
     def _before_fit_iterates(self, original: Callable[[], None]) -> None:
-        self._enter(_compat.combined_loader(self._trainer.fit_loop))
+        self._enter(_compat.lightning.combined_loader(self._trainer.fit_loop))
         original()
 
     def _enter(self, combined: Any) -> None:
@@ -268,13 +276,15 @@ class Run:
             batch = self._move(batch, self._moving_spec)
         if self._write_out is not None:
             batch = self._write_out(batch)
-        return _compat.after_transfer(self._trainer.lightning_module, batch, dataloader_idx)
+        return _compat.lightning.after_transfer(
+            self._trainer.lightning_module, batch, dataloader_idx
+        )
 
     def _shape_each(self, batch: Any) -> Any:
         """Moves a combined batch. As in a prefetcher, `dtype` and `transform` see one loader's."""
         if all(self._all_settings[name] is None for name in ("dtype", "transform")):
             return self._shape(batch)
-        loaders, pytree = _compat.loaders_in_step(self._trainer), _compat.pytree()
+        loaders, pytree = _compat.lightning.loaders_in_step(self._trainer), _compat.tensors.pytree()
         if loaders is None or pytree is None:
             return self._shape(batch)
         try:

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from .._compat import iterator_attribute, loaded, process_mapper
+from .._compat import loaded
+from .._compat.nodes import iterator_attribute, process_mapper
 from .._prefetch import Adapter
 
 _PACKAGE = "torchdata.stateful_dataloader"

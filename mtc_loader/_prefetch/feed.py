@@ -37,7 +37,7 @@ def attach(queue: _C.BatchQueue, source: Source, iterator: Iterator[Any], plan: 
     # An upload takes every plain tensor through pinned memory of our own.
     stages_all = device.type == "cuda" and settings["use_pinned_staging"]
     skips_pinning = stages_all and pins and not settings["exclude"]
-    pin = _compat.take_over_pinning(iterator) if skips_pinning else None
+    pin = _compat.dataloader.take_over_pinning(iterator) if skips_pinning else None
     pulled = source.with_late_workers(iterator)
     asker: object = None
     if plan.route is Route.TABLE:

@@ -102,7 +102,7 @@ def _route_of(source: Source, iterator: object) -> Route:
         packs = source.settings["pack_in_workers"] and kind in ("cpu", "cuda")
         return Route.PACKETS if packs else Route.WORKERS
     gathers = kind == "cuda" or (kind == "cpu" and not source.pins)
-    is_gathered = gathers and source.is_loader and _compat.hands_on_unread(iterator)
+    is_gathered = gathers and source.is_loader and _compat.dataloader.hands_on_unread(iterator)
     return Route.TABLE if is_gathered and is_table(iterator) else Route.BATCHES
 
 

@@ -90,8 +90,10 @@ class Source:
     def passes_workers_on(self, iterator: object) -> bool:
         """Whether only PyTorch's code and ours sees a worker's batch before `iterator` gives it."""
         if self._behind is not None:
-            return self.has_worker_processes and _compat.worker_iterators_are_stock()
-        is_stock = _compat.workers_are_processes(iterator) and _compat.hands_on_unread(iterator)
+            return self.has_worker_processes and _compat.dataloader.worker_iterators_are_stock()
+        is_stock = _compat.dataloader.workers_are_processes(
+            iterator
+        ) and _compat.dataloader.hands_on_unread(iterator)
         return self.has_workers and is_stock
 
     def start(self) -> Iterator[Any]:
@@ -106,7 +108,7 @@ class Source:
 
     def with_late_workers(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """Wraps the iterator where needed, so that workers pack even if `next()` starts them."""
-        if not self._packers or not self._packs or _compat.is_loaders_iterator(iterator):
+        if not self._packers or not self._packs or _compat.dataloader.is_loaders_iterator(iterator):
             return iterator
         return _StartingWorkers(self, iterator)
 

@@ -35,11 +35,11 @@ class Table:
     """
 
     def __init__(self, iterator: Any) -> None:
-        fetching: Any = _compat.fetching_of(iterator)
+        fetching: Any = _compat.dataloader.fetching_of(iterator)
         self._fetcher = fetching.fetcher
         self._shuffle: Shuffle | None = None
-        _compat.replace_fetcher(iterator, self)
-        _compat.replace_index_batches(iterator, self._index_batches)
+        _compat.dataloader.replace_fetcher(iterator, self)
+        _compat.dataloader.replace_index_batches(iterator, self._index_batches)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -51,7 +51,7 @@ class Table:
 
     def batches(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """The iterator's batches, without the bookkeeping of its `next()` where that is unseen."""
-        next_indices, fetcher = _compat.index_reader(iterator), self._fetcher
+        next_indices, fetcher = _compat.dataloader.index_reader(iterator), self._fetcher
         if next_indices is None:
             return iterator
 
@@ -106,7 +106,7 @@ def _is_index_array(array: Any) -> bool:
 
 def is_table(iterator: object) -> bool:
     """Whether rows can be gathered. The iterator decides, as it may be another loader's."""
-    fetching, parts = _compat.fetching_of(iterator), _compat.collation()
+    fetching, parts = _compat.dataloader.fetching_of(iterator), _compat.dataloader.collation()
     if fetching is None or parts is None or fetching.collate_fn is not default_collate:
         return False
     dataset = fetching.dataset

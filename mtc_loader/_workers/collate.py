@@ -90,7 +90,7 @@ class PackedCollate:
     def __outbox(self) -> _Outbox | None:
         process = os.getpid()
         if process not in self.__outboxes:
-            arguments = _compat.own_worker_arguments()
+            arguments = _compat.dataloader.own_worker_arguments()
             if arguments and arguments["collate_fn"] is self and self.__channel is not None:
                 self.__outboxes[process] = _Outbox(arguments["data_queue"], self.__channel)
         return self.__outboxes.setdefault(process, None)

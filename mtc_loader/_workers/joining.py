@@ -19,7 +19,7 @@ from .stacking import Holes
 
 def join_running_workers(iterator: object, loader: object, channel: Channel, pin: bool) -> None:
     """Tells a StatefulDataLoader's running workers to pack. Any other iterator is left alone."""
-    workers = _compat.stateful_workers(iterator)
+    workers = _compat.dataloader.stateful_workers(iterator)
     if workers is None:
         return
     group = channel.new_group(loader)
@@ -38,7 +38,7 @@ def join_running_workers(iterator: object, loader: object, channel: Channel, pin
 def _start_packing(bequest: tuple[Any, ...], pin: bool, group: int) -> None:
     """Runs in the worker, inside its wait for a task. That wait then seems to have timed out."""
     with contextlib.suppress(Exception):  # Its batches then travel the ordinary way.
-        channel, arguments = inherit(*bequest), _compat.own_worker_arguments()
+        channel, arguments = inherit(*bequest), _compat.dataloader.own_worker_arguments()
         if arguments is not None and not isinstance(arguments["collate_fn"], PackedCollate):
             results = arguments["data_queue"]
             results.put = partial(_put_packed, results.put, channel, pin, group)
@@ -49,6 +49,6 @@ def _put_packed(
     put: Any, channel: Channel, pin: bool, group: int, item: Any, *args: Any, **kwargs: Any
 ) -> None:
     match item:
-        case (int(index), tuple((batch, worker, state))) if not _compat.is_signal(batch):
+        case (int(index), tuple((batch, worker, state))) if not _compat.dataloader.is_signal(batch):
             item = index, (message_for(batch, Holes(), channel, pin, group), worker, state)
     put(item, *args, **kwargs)

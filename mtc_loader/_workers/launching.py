@@ -45,7 +45,9 @@ class _Launcher:
 
     def __call__(self, *positional: Any, **keywords: Any) -> Any:
         call = keywords.get("target"), keywords.get("args", ())
-        arguments = _compat.worker_arguments(*call) or _compat.mapper_arguments(*call)
+        arguments = _compat.dataloader.worker_arguments(*call) or _compat.nodes.mapper_arguments(
+            *call
+        )
         if arguments is None:
             return self.make_process(*positional, **keywords)
         name = "collate_fn" if "collate_fn" in arguments else "udf"
@@ -58,7 +60,11 @@ class _Launcher:
 
 
 def _context_name(owner: Any) -> str:
-    return "multiprocessing_context" if isinstance(owner, DataLoader) else _compat.MAPPERS_CONTEXT
+    return (
+        "multiprocessing_context"
+        if isinstance(owner, DataLoader)
+        else _compat.nodes.MAPPERS_CONTEXT
+    )
 
 
 def _process_class(owner: Any) -> Any:
@@ -66,14 +72,16 @@ def _process_class(owner: Any) -> Any:
 
 
 def starts_processes(owner: Any) -> bool:
-    """Whether the workers of a DataLoader, or of a `_compat.process_mapper`, are no threads."""
+    """Whether the workers of a DataLoader, or of a `_compat.nodes.process_mapper`, are no threads."""
     cls = _process_class(owner)
     return owner.num_workers > 0 and isinstance(cls, type) and issubclass(cls, BaseProcess)
 
 
 def can_pack(owner: Any) -> bool:
     """Whether the owner's workers are processes, and run a loop that we know."""
-    return bool(owner.num_workers > 0 and _compat.worker_loops() and starts_processes(owner))
+    return bool(
+        owner.num_workers > 0 and _compat.dataloader.worker_loops() and starts_processes(owner)
+    )
 
 
 @contextlib.contextmanager

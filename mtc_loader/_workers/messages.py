@@ -90,7 +90,9 @@ def unless_ordered(packet: Any) -> Any:
         prepare_to_pin()
         return _C.unpack_slot(packet.slot, packet.objects, default_spec(CPU, True, True), True)
     except Exception:
-        return _compat.error_for_delivery()  # The loader goes on, as after its own pinning.
+        return (
+            _compat.dataloader.error_for_delivery()
+        )  # The loader goes on, as after its own pinning.
 
 
 def _receive_unpacked(token: str, problem: str, batch: Any) -> Any:
@@ -103,4 +105,4 @@ def guard_packets(iterator: object) -> None:
 
     A loader keeps a batch that arrives out of turn, and gives it to whoever asks next.
     """
-    _compat.change_deliveries(iterator, unless_ordered)
+    _compat.dataloader.change_deliveries(iterator, unless_ordered)

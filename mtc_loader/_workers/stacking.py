@@ -34,7 +34,7 @@ class Holes:
 
 def collate(collate_fn: Callable[[Any], Any], samples: Any, holes: Holes | None) -> Any:
     """Returns `collate_fn(samples)`, with holes only where no user code can see one."""
-    parts = _compat.collation() if collate_fn is default_collate else None
+    parts = _compat.dataloader.collation() if collate_fn is default_collate else None
     if parts is None or parts.handlers.get(torch.Tensor) is not parts.stack:
         return collate_fn(samples)
     users_types = tuple(key for key, fn in parts.handlers.items() if fn not in parts.stock_handlers)

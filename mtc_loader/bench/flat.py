@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._compat import shared_bytes
+from .._compat.tensors import shared_bytes
 from . import rivals
 
 _ALIGNMENT = 8

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from .. import Pad, Prefetcher, start_copy
-from .._compat import copy_each
+from .._compat.tensors import copy_each
 from . import jobs, rivals, whole_jobs, workloads
 from .copies import rotation
 from .table import OURS, Table

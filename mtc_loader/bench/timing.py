@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._compat import keep_gpu_busy
+from .._compat.tensors import keep_gpu_busy
 
 _TURN_SECONDS = 0.04
 

@@ -158,7 +158,9 @@ class ReadAhead:
         self.iterator = None
         # A generator that a thread of ours has run may end on one, and may hide a loader.
         hides_workers = self.plan.on_thread and isinstance(last_reference[0], GeneratorType)
-        if hides_workers or (self.plan.lead and _compat.is_worker_iterator(last_reference[0])):
+        if hides_workers or (
+            self.plan.lead and _compat.dataloader.is_worker_iterator(last_reference[0])
+        ):
             dispose(last_reference)
 
     def _advance(self) -> None:

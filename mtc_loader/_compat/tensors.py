@@ -1,0 +1,43 @@
+"""PyTorch's private names for tensors and for its registry of containers."""
+
+from typing import Any
+
+import torch
+
+from .probes import find, has
+
+
+def pytree() -> Any:
+    """PyTorch's registry of containers, or None."""
+    module = find(torch.utils, "_pytree")
+    names = ("SUPPORTED_NODES", "GetAttrKey", "MappingKey", "register_pytree_node")
+    return module if has(module, *names, "tree_map", "tree_map_only") else None
+
+
+def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
+    """The indices and values of a sparse COO tensor. The public methods need a coalesced one."""
+    methods = [find(tensor, "_indices"), find(tensor, "_values")]
+    return None if None in methods else [method() for method in methods]
+
+
+def shared_bytes(count: int) -> torch.Tensor:
+    """A new tensor that a worker can send without another copy, as `default_collate` makes it."""
+    new_shared = find(torch.UntypedStorage, "_new_shared")
+    storage = new_shared(count) if new_shared else torch.UntypedStorage(count)
+    return torch.empty(0, dtype=torch.uint8).set_(storage)
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    """Occupies the current stream, for a time in proportion to `cycles`."""
+    if sleep := find(torch.cuda, "_sleep"):
+        sleep(cycles)
+    else:
+        torch.ones(2, cycles // 256 + 1, device="cuda").cumsum(1)
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> list[torch.Tensor]:
+    """PyTorch's quickest way to write many tensors. Returns the targets."""
+    if copy_all := find(torch, "_foreach_copy_"):
+        copy_all(targets, sources, non_blocking=True)
+        return targets
+    return [x.copy_(y, non_blocking=True) for x, y in zip(targets, sources, strict=True)]
