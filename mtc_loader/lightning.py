@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import Unpack
 
 from . import _compat
-from ._integrations.lightning_run import Place, Run
+from ._integrations.lightning.run import SavedLoaderState, TrainerRun
 from ._options import PrefetchOptions, changes_batches, check, restored, stored, takes
 
 __all__ = ["PrefetchCallback"]
@@ -58,8 +58,8 @@ class PrefetchCallback(Callback):
         given = {"convert_numpy": False, **options}
         self._settings = check(PrefetchOptions, given, "PrefetchCallback")
         # The keys are trainers' ids, since one trainer's hook may run another with this callback.
-        self._runs: dict[int, Run] = {}
-        self._states: dict[int, Place] = {}
+        self._runs: dict[int, TrainerRun] = {}
+        self._states: dict[int, SavedLoaderState] = {}
         self._warned = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -73,7 +73,7 @@ class PrefetchCallback(Callback):
         self._end_run(trainer)
         if stage == "fit":
             self._states = {}
-        if obstacle := Run.obstacle(trainer):
+        if obstacle := TrainerRun.obstacle(trainer):
             if changes_batches(self._settings):
                 raise RuntimeError(
                     f"PrefetchCallback cannot apply dtype, transform or out, because {obstacle}."
@@ -82,7 +82,7 @@ class PrefetchCallback(Callback):
                 warnings.warn(f"PrefetchCallback stands aside, because {obstacle}.", stacklevel=2)
             self._warned = True
         else:
-            run = self._runs[id(trainer)] = Run(trainer, self._settings)
+            run = self._runs[id(trainer)] = TrainerRun(trainer, self._settings)
             if stage == "fit":
                 run.adopt_early_loaders()
 
@@ -104,8 +104,8 @@ class PrefetchCallback(Callback):
             x for x in loaders if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")
         ]
         for index, loader in enumerate(stateful):
-            if (place := self._states.get(id(loader))) and place.holds_for(loader):
-                saved["combined_loader"][index] = place.state
+            if (known := self._states.get(id(loader))) and known.holds_for(loader):
+                saved["combined_loader"][index] = known.state
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_run(trainer)

@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 
 from . import _compat
 from ._devices import resolve_device
-from ._integrations.accelerate import MOVEMENT
+from ._integrations.accelerate import RULES
 from ._options import PrefetchOptions, Settings, changes_batches, check, takes
 from ._prefetch import Prefetcher, inner_prefetcher, wrapping_of
 
@@ -81,7 +81,7 @@ class _Wrapper:
         obstacle = self._obstacle(loader)
         if obstacle is None:
             device = resolve_device(self._device(loader))
-            prefetcher = inner_prefetcher(loader, device, self.settings, MOVEMENT)
+            prefetcher = inner_prefetcher(loader, device, self.settings, RULES)
             _LOADERS[prefetcher] = loader
             return prefetcher
         if changes_batches(self.settings):

@@ -8,7 +8,7 @@ from support import numbered, numbers
 from torch.utils.data import DataLoader
 
 from mtc_loader import Prefetcher
-from mtc_loader._containers import Movement
+from mtc_loader._containers import FrameworkRules
 from mtc_loader._prefetch import Adapter, Wrapping
 from mtc_loader._prefetch.adapters import ADAPTERS
 
@@ -31,7 +31,7 @@ class Wrapper:
 class Trying(Adapter):
     def wrapping_of(self, source):
         return (
-            Wrapping("inner", "device", None, Movement(False))
+            Wrapping("inner", "device", None, FrameworkRules(False))
             if isinstance(source, Wrapper)
             else None
         )

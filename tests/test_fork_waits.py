@@ -15,7 +15,7 @@ pytestmark = pytest.mark.timeout(30)
 
 @pytest.fixture(autouse=True)
 def _a_needless_wait_outlasts_the_test(monkeypatch):
-    monkeypatch.setattr(forks, "PATIENCE", 45)
+    monkeypatch.setattr(forks, "MAX_WAIT_SECONDS", 45)
 
 
 def in_child(function=int):
@@ -46,7 +46,7 @@ def test_a_source_forks_at_once_while_the_consumer_waits():
 
 
 def test_a_source_forks_in_the_end_during_a_long_step(monkeypatch):
-    monkeypatch.setattr(forks, "PATIENCE", 0.01)
+    monkeypatch.setattr(forks, "MAX_WAIT_SECONDS", 0.01)
     forked = threading.Event()
     for _ in reading_ahead(forking(forked), "cpu"):
         assert forked.wait(10)
@@ -70,7 +70,7 @@ def long_blocked():
         next(batches)
         source.entered.wait()
         (pulls,) = forks._RUNNING
-        pulls.began -= forks.PATIENCE
+        pulls.began -= forks.MAX_WAIT_SECONDS
         yield
         source.released.set()
 

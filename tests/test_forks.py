@@ -68,7 +68,7 @@ def test_a_fork_by_either_thread_leaves_no_generator_locked(holder):
 def test_a_global_generator_is_safe_in_a_fork_that_cannot_wait(holder):
     script = f"""
         import mtc_loader._prefetch.ahead.forks as forks
-        forks.PATIENCE = 0
+        forks.MAX_WAIT_SECONDS = 0
         def drawing():
             while not done.is_set():
                 {HOLDERS[holder]}

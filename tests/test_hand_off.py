@@ -112,7 +112,7 @@ def test_without_a_file_for_slots_batches_are_right_with_one_warning(monkeypatch
         raise OSError("not supported")
 
     monkeypatch.setattr("mtc_loader._C.SlotFile.create", refuse)
-    monkeypatch.setattr("mtc_loader._workers.collate._Outbox", None)
+    monkeypatch.setattr("mtc_loader._workers.collate._ResultPacker", None)
     monkeypatch.setattr("mtc_loader._workers.launching._Launcher", None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)

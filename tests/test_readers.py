@@ -22,7 +22,9 @@ from mtc_loader._prefetch.ahead.disposal import dispose
 @pytest.fixture
 def patience(monkeypatch):
     """Sets how long a `break` waits for a reader that is in the source."""
-    yield lambda seconds: monkeypatch.setattr("mtc_loader._prefetch.ahead.reader.PATIENCE", seconds)
+    yield lambda seconds: monkeypatch.setattr(
+        "mtc_loader._prefetch.ahead.reader.MAX_WAIT_SECONDS", seconds
+    )
     eventually(lambda: not readers())
 
 
@@ -256,7 +258,7 @@ def test_a_generator_that_is_slow_to_end_is_not_waited_for(monkeypatch):
                 released.wait(5)
                 ended.set()
 
-    monkeypatch.setattr("mtc_loader._prefetch.ahead.disposal.PATIENCE", 0)
+    monkeypatch.setattr("mtc_loader._prefetch.ahead.disposal.MAX_WAIT_SECONDS", 0)
     released, ended = threading.Event(), threading.Event()
     next(iter(reading_ahead(Source(), "cpu")))
     assert not ended.is_set()
@@ -276,7 +278,7 @@ class Workers:
 
 
 def test_workers_that_end_soon_are_waited_for_and_none_can_hold_up_the_exit(monkeypatch):
-    monkeypatch.setattr("mtc_loader._prefetch.ahead.disposal.PATIENCE", 60)
+    monkeypatch.setattr("mtc_loader._prefetch.ahead.disposal.MAX_WAIT_SECONDS", 60)
     threads = []
     dispose([Workers(threads)])
     assert [thread.daemon for thread in threads] == [True]

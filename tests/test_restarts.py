@@ -70,7 +70,7 @@ def test_what_an_earlier_loop_still_holds_is_warned_of():
 
 
 def test_the_batch_that_a_blocked_reader_will_get_is_warned_of(monkeypatch):
-    monkeypatch.setattr("mtc_loader._prefetch.ahead.reader.PATIENCE", 0)
+    monkeypatch.setattr("mtc_loader._prefetch.ahead.reader.MAX_WAIT_SECONDS", 0)
     source = Blocks()
     prefetcher = reading_ahead(source, "cpu")
     for _ in prefetcher:

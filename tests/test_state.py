@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import assert_same, numbered, numbers, readers, reading_ahead
 
 from mtc_loader._prefetch import pipeline_of
-from mtc_loader._prefetch.ahead.history import copy_state
+from mtc_loader._prefetch.ahead.snapshots import copy_state
 
 
 class Shuffled:
@@ -140,7 +140,7 @@ def test_each_state_shares_with_the_last_and_few_are_kept():
     prefetcher = reading_ahead(Shuffled(), "cpu", depth=1, background=False)
     batches, orders = iter(prefetcher), []
     for _ in batches:
-        history = pipeline_of(prefetcher)._latest._history
+        history = pipeline_of(prefetcher)._latest._states
         orders.append(pipeline_of(prefetcher).snapshot.state["order"])
         assert orders[-1] is orders[0]
         assert len(history._snapshots) <= 3

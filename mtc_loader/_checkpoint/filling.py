@@ -16,7 +16,7 @@ from .._devices import cuda_is_usable
 from .._extension import _C
 from .._options import default_spec
 from .outline import Stored
-from .reading import Input, Naming
+from .reading import Input, NamingErrors
 
 _READS_AT_ONCE = 3
 _BUFFER_BYTES = {"cuda": 64 << 20, "cpu": 16 << 20}
@@ -165,7 +165,7 @@ class _Filler:
         if read is not None:
             self._started.append(read)
             spec = default_spec(self._device, False)
-            with Naming(read.source):
+            with NamingErrors(read.source):
                 read.copy = _C.fill_from_file(read.source.file.fileno(), read.places, spec)
                 read.copy.peek()
         if len(self._started) == _READS_AT_ONCE:
@@ -173,7 +173,7 @@ class _Filler:
 
     def _finish_oldest(self) -> None:
         read = self._started[0]
-        with Naming(read.source):
+        with NamingErrors(read.source):
             read.copy.get()
         self._started.popleft()
         if read.buffer is not None:

@@ -8,7 +8,7 @@ import torch
 from .._devices import CPU
 from . import safetensors, slow, torch_zip
 from .outline import MappedFile, Outline
-from .reading import Damaged, Input, Naming, Start
+from .reading import Damaged, Input, NamingErrors, Start
 
 _ZIP_MAGIC = b"PK\x03\x04"
 # The legacy format opens with this number, pickled.
@@ -44,15 +44,15 @@ def _guarded(source: Input, weights_only: bool) -> bool:
 
 def prepare(source: Input, device: torch.device, weights_only: bool) -> Start:
     """Checks the file's header, and reads no tensor yet."""
-    with Naming(source):
+    with NamingErrors(source):
         start = _format_of(source).prepare(source, device, _guarded(source, weights_only))
-    named = Naming(source).call
+    named = NamingErrors(source).call
     return lambda: partial(named, named(start))
 
 
 def view(source: Input, weights_only: bool) -> Outline | None:
     """The file's outline, or None where it cannot be known without reading the tensors."""
-    with Naming(source):
+    with NamingErrors(source):
         module = _format_of(source)
         mapped = MappedFile.of(source) if module is not slow else None
         return None if mapped is None else module.view(mapped, _guarded(source, weights_only))

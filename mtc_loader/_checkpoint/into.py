@@ -16,12 +16,12 @@ from .. import _compat
 from .._devices import CPU
 from .filling import can_fill, fill, fill_or_copy
 from .outline import Outline, Stored
-from .targets import Survey, Turn, apart, identity_of, survey
+from .targets import FillTime, Survey, apart, identity_of, survey
 
 Target = torch.nn.Module | Mapping[str, torch.Tensor]
 
 
-class _Misfits(NamedTuple):
+class _Mismatches(NamedTuple):
     missing: list[str]
     unexpected: list[str]
     #: By its key, a sentence for each value that its tensor cannot take.
@@ -70,16 +70,16 @@ def write(target: Target, saved: Mapping[str, Any], outlines: list[Outline], str
     for names in ties.values():
         if len(names) > 1 and (given := [name for name in names if name in state]):
             state.update({name: state[given[-1]] for name in names if name not in given})
-    misfits = _misfits_of(found, state)
-    if errors := misfits.errors(strict, but_under=found.hooked):
+    mismatches = _mismatches_of(found, state)
+    if errors := mismatches.errors(strict, but_under=found.hooked):
         heading = f"Error(s) in loading state_dict for {type(target).__name__}, which is unchanged:"
         raise RuntimeError("\n\t".join([heading, *errors]))
-    # A hook may mend the other misfits, or rename a key whose shape then does not fit. If the load
-    # fails for that, the tensors are put back as they were.
-    unread = {key for key in misfits.unexpected if not str(key).startswith(found.hooked)}
-    may_fail = bool(misfits.errors(strict)) or len(unread) < len(misfits.unexpected)
-    turns = (Turn.AFTER,) if may_fail else (Turn.BEFORE, Turn.AFTER)
-    fast = _choose(found, ties, turns, state, outlines)
+    # A hook may mend the other mismatches, or rename a key whose shape then does not fit. If the
+    # load fails for that, the tensors are put back as they were.
+    unread = {key for key in mismatches.unexpected if not str(key).startswith(found.hooked)}
+    may_fail = bool(mismatches.errors(strict)) or len(unread) < len(mismatches.unexpected)
+    fill_times = (FillTime.AFTER,) if may_fail else (FillTime.BEFORE, FillTime.AFTER)
+    fast = _choose(found, ties, fill_times, state, outlines)
     if len(fast) == len(state) == len(found.tensors) and not (found.hooked or found.extra_states):
         # load_state_dict() would find nothing to do, and takes long over that.
         fill((found.tensors[names[0]], fast[names[0]]) for names in ties.values())
@@ -90,21 +90,21 @@ def write(target: Target, saved: Mapping[str, Any], outlines: list[Outline], str
     unread = {key for key in unread if not str(key).startswith(keepers)}
     _detach_from_files(state, state.keys() - fast.keys() - unread, outlines)
     state.update({key: found.tensors[key] for key in fast})
-    _fill(found, {key: x for key, x in fast.items() if found.turns[key] is Turn.BEFORE})
+    _fill(found, {key: x for key, x in fast.items() if found.fill_times[key] is FillTime.BEFORE})
     at_risk = (
         tensor
         for key, tensor in found.tensors.items()
         if key not in fast and (key in state or key.startswith(found.hooked))
     )
     with _undone_on_error(at_risk if may_fail else ()):
-        result = _load_plainly(target, state, strict, misfits)
-    late = {key: x for key, x in fast.items() if found.turns[key] is Turn.AFTER}
+        result = _load_plainly(target, state, strict, mismatches)
+    late = {key: x for key, x in fast.items() if found.fill_times[key] is FillTime.AFTER}
     # set_extra_state() may have replaced what is inside its module.
     _fill(survey(target, state) if found.extra_states else found, late)
     return result
 
 
-def _misfits_of(found: Survey, state: Mapping[str, Any]) -> _Misfits:
+def _mismatches_of(found: Survey, state: Mapping[str, Any]) -> _Mismatches:
     expected = dict.fromkeys([*found.tensors, *found.extra_states])
     missing = [key for key in expected if key not in state and key not in found.optional]
     unexpected = [x for x in state if x not in expected and not str(x).startswith(found.ignored)]
@@ -116,13 +116,13 @@ def _misfits_of(found: Survey, state: Mapping[str, Any]) -> _Misfits:
             wrong[key] = f"{key} is no tensor in the file, but {type(state[key]).__name__}."
         elif (shape := state[key].shape) != tensor.shape and (shape, tensor.ndim) != ((1,), 0):
             wrong[key] = f"size mismatch for {key}: the file has {shape}, the model {tensor.shape}."
-    return _Misfits(missing, unexpected, wrong)
+    return _Mismatches(missing, unexpected, wrong)
 
 
 def _choose(
     found: Survey,
     ties: dict[Hashable, list[str]],
-    turns: tuple[Turn, ...],
+    fill_times: tuple[FillTime, ...],
     state: Mapping[str, Any],
     outlines: list[Outline],
 ) -> dict[str, Stored]:
@@ -131,15 +131,21 @@ def _choose(
     homes = {id(value): each for each in outlines for value in weights_of(each.content).values()}
     for place in apart(ties):
         *others, key = names = ties[place]
-        turn, tensor, saved = found.turns[key], found.tensors[key], state.get(key)
-        if saved is None or turn not in turns or (stored := homes[id(saved)].find(saved)) is None:
+        fill_time, tensor, saved = found.fill_times[key], found.tensors[key], state.get(key)
+        if (
+            saved is None
+            or fill_time not in fill_times
+            or (stored := homes[id(saved)].find(saved)) is None
+        ):
             continue
         # PyTorch refuses to write this one, and a wrong shape under any of the names.
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
             continue
         if any(getattr(state[name], "shape", None) != place.shape for name in others):
             continue
-        if all(found.turns[name] is turn for name in others) and can_fill(tensor, place, saved):
+        if all(found.fill_times[name] is fill_time for name in others) and can_fill(
+            tensor, place, saved
+        ):
             fast.update(dict.fromkeys(names, stored))
     return fast
 
@@ -155,13 +161,13 @@ def _fill(found: Survey, chosen: dict[str, Stored]) -> None:
     fill_or_copy({identity_of(x): (x, stored.tensor, stored) for x, stored in pairs}.values())
 
 
-def _load_plainly(target: Target, state: Any, strict: bool, misfits: _Misfits) -> Any:
+def _load_plainly(target: Target, state: Any, strict: bool, mismatches: _Mismatches) -> Any:
     if isinstance(target, torch.nn.Module):
         return target.load_state_dict(state, strict=strict)
     with torch.no_grad():
         for key in filter(state.__contains__, target):
             target[key].copy_(state[key].reshape(()) if target[key].ndim == 0 else state[key])
-    return _result(misfits.missing, misfits.unexpected)
+    return _result(mismatches.missing, mismatches.unexpected)
 
 
 def _result(missing: list[str], unexpected: list[str]) -> Any:

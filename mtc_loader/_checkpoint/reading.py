@@ -37,7 +37,7 @@ AS_TORCH_DOES: Any = _Default(True)
 
 
 class Damaged(Exception):
-    """What is wrong with the file. `Naming` adds its name."""
+    """What is wrong with the file. `NamingErrors` adds its name."""
 
 
 class _Remainder(io.RawIOBase):
@@ -116,7 +116,7 @@ class Input:
         return self.direct and device.type in ("cpu", "cuda")
 
 
-class Naming:
+class NamingErrors:
     """A context that adds the file's name to any error raised inside it."""
 
     def __init__(self, source: Input) -> None:

@@ -12,7 +12,7 @@ from .. import _compat
 from .filling import Footprint, footprint_of
 
 
-class Turn(enum.Enum):
+class FillTime(enum.Enum):
     """When a tensor may be filled, so that the user's code meets it as it would without us."""
 
     BEFORE = "Its own module's set_extra_state() follows its loading."
@@ -26,7 +26,7 @@ class Survey:
 
     #: The target's tensors by key, in the order of their loading.
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    turns: dict[str, Turn] = field(default_factory=dict)
+    fill_times: dict[str, FillTime] = field(default_factory=dict)
     extra_states: list[str] = field(default_factory=list)
     #: Keys that a checkpoint may lack.
     optional: set[str] = field(default_factory=set)
@@ -61,7 +61,7 @@ def apart(identities: Iterable[Hashable]) -> list[Footprint]:
 
 def survey(target: torch.nn.Module | Mapping[str, torch.Tensor], state: Any) -> Survey:
     if not isinstance(target, torch.nn.Module):
-        return Survey(dict(target), dict.fromkeys(target, Turn.AFTER))
+        return Survey(dict(target), dict.fromkeys(target, FillTime.AFTER))
     found = Survey()
     if (
         not _compat.checkpoints.loads_as_stock(target)
@@ -78,13 +78,13 @@ def _visit(
     loading = _compat.checkpoints.loading_of(module, prefix, state)
     if loading.is_hooked:
         found.hooked += (prefix,)
-    turn = Turn.AFTER
+    fill_time = FillTime.AFTER
     if loading.extra_state is not None:
         found.extra_states.append(loading.extra_state)
-        turn, follows_code = Turn.PLAINLY if follows_code else Turn.BEFORE, True
+        fill_time, follows_code = FillTime.PLAINLY if follows_code else FillTime.BEFORE, True
     found.tensors |= loading.tensors
-    found.turns |= dict.fromkeys(
-        loading.tensors, Turn.PLAINLY if prefix.startswith(found.hooked) else turn
+    found.fill_times |= dict.fromkeys(
+        loading.tensors, FillTime.PLAINLY if prefix.startswith(found.hooked) else fill_time
     )
     found.optional |= loading.optional
     for name, child in loading.children.items():

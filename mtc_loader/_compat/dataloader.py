@@ -1,4 +1,4 @@
-"""The private names of PyTorch's DataLoader, and of torchdata's StatefulDataLoader that copies it."""
+"""The private names of PyTorch's DataLoader, and of torchdata's StatefulDataLoader."""
 
 import inspect
 import multiprocessing

@@ -8,7 +8,7 @@ import torch
 
 from .._extension import _C
 from .._padding import Pad, Padded, open_padded
-from . import leftovers, libraries, records, registered, standard
+from . import framework_only, libraries, records, registered, standard
 from .protocol import Opener
 
 T = TypeVar("T")
@@ -99,7 +99,7 @@ def classify(cls: type, in_worker: bool = False) -> _C.Treatment | Opener:
     return standard.opener_for(cls) or _C.Treatment.UNTOUCHED
 
 
-class Movement(NamedTuple):
+class FrameworkRules(NamedTuple):
     """A framework's rules for moving a batch. Each opens any Mapping, and calls any `.to()`."""
 
     opens_sequences: bool
@@ -108,5 +108,5 @@ class Movement(NamedTuple):
         """Classifies for a walk that replaces the framework's, and must move all that it would."""
         found = classify_for_walk(cls, in_worker)
         if found == _C.Treatment.UNTOUCHED or found is standard.open_mapping:
-            return leftovers.treatment_of(cls, self.opens_sequences)
+            return framework_only.treatment_of(cls, self.opens_sequences)
         return found

@@ -2,7 +2,7 @@
 
 from .._prefetch import register
 from .accelerate import AccelerateAdapter
-from .lightning import LightningAdapter
+from .lightning.adapter import LightningAdapter
 from .loaders import LitdataAdapter, TimmAdapter, WebDatasetAdapter
 from .torchdata import TorchdataAdapter
 

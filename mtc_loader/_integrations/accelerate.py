@@ -8,12 +8,12 @@ from types import FunctionType
 from typing import Any
 
 from .._compat import loaded
-from .._containers import Movement
+from .._containers import FrameworkRules
 from .._prefetch import Adapter, Wrapping, rebuilt
 from .patches import Patch, Undo
 from .sharding import lacks_sharding
 
-MOVEMENT = Movement(opens_sequences=False)
+RULES = FrameworkRules(opens_sequences=False)
 _LOADERS = "accelerate.data_loader"
 
 
@@ -31,10 +31,10 @@ class AccelerateAdapter(Adapter):
         target = vars(source).get("device")
         if target is None and (state := _state()) is not None:
             target = state.device
-        return Wrapping("base_dataloader", "device", target, MOVEMENT, regroups)
+        return Wrapping("base_dataloader", "device", target, RULES, regroups)
 
-    def get_ready(self, holder: object, movement: Movement | None) -> None:
-        if movement in (None, MOVEMENT) and (skip := loaded(_LOADERS, "skip_first_batches")):
+    def get_ready(self, holder: object, rules: FrameworkRules | None) -> None:
+        if rules in (None, RULES) and (skip := loaded(_LOADERS, "skip_first_batches")):
             self._patch.hold(holder, lambda: _wrap_in_place(inspect.unwrap(skip), _skipping_inside))
 
     def before_iter(self, holder: object, loader: object) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-from .._containers import Movement
+from .._containers import FrameworkRules
 from .._devices import DeviceLike
 
 
@@ -14,7 +14,7 @@ class Wrapping(NamedTuple):
     device: str
     #: Where the framework wants the batches, and what it would have moved there.
     target: DeviceLike
-    movement: Movement
+    rules: FrameworkRules
     #: Whether the wrapping loader joins and splits its inner loader's batches.
     regroups: bool = False
 
@@ -46,7 +46,7 @@ class Adapter:
         """Whether a loaded state changes neither the loop nor `state_dict()` until `iter()`."""
         return False
 
-    def get_ready(self, holder: object, movement: Movement | None) -> None:
+    def get_ready(self, holder: object, rules: FrameworkRules | None) -> None:
         """Is called as a prefetcher around a DataLoader is made. `holder` lives as long as that."""
 
     def before_iter(self, holder: object, loader: object) -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import Self
 
 from .._extension import _C
-from .ahead import ReadAhead
+from .ahead import ReadAheadPass
 
 if TYPE_CHECKING:
     from .pipeline import Pipeline
@@ -25,7 +25,7 @@ class PassIterator(_Map):
 
     queue: _C.BatchQueue
     pipeline: "Pipeline"
-    hold: "Hold | None" = None
+    reference: "PassReference | None" = None
 
     def __new__(cls, queue: _C.BatchQueue, pipeline: "Pipeline") -> Self:
         self = super().__new__(cls, next, itertools.repeat(queue))
@@ -39,14 +39,14 @@ class PassIterator(_Map):
         return True
 
 
-class Hold:
+class PassReference:
     """Counts one iterator of a pass that reads ahead. The pass stops with the last one."""
 
-    def __init__(self, read_ahead: ReadAhead) -> None:
+    def __init__(self, read_ahead: ReadAheadPass) -> None:
         self._read_ahead = read_ahead
-        read_ahead.holds += 1
+        read_ahead.references += 1
 
     def __del__(self) -> None:
-        self._read_ahead.holds -= 1
-        if self._read_ahead.holds == 0:
+        self._read_ahead.references -= 1
+        if self._read_ahead.references == 0:
             self._read_ahead.leave()

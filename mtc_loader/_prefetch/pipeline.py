@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from .._containers import Movement
+from .._containers import FrameworkRules
 from .._extension import _C
 from .._options import Settings
-from .ahead import Losses, ReadAhead, Snapshot, join_readers_of, passes_over
-from .feed import attach, new_queue
-from .passes import Hold, PassIterator
+from .ahead import DroppedBatches, ReadAheadPass, Snapshot, join_readers_of, passes_over
+from .passes import PassIterator, PassReference
+from .queues import attach, new_queue
 from .read_plan import ReadPlan, plan_for
 from .source import Source
 from .stats import PrefetchStats
@@ -47,25 +47,25 @@ class Pipeline:
         iterable: Iterable[Any],
         device: torch.device,
         settings: Settings,
-        movement: Movement | None,
+        rules: FrameworkRules | None,
     ) -> None:
         self.device = device
         self.settings = settings
-        self.source = Source(iterable, device, settings, movement)
+        self.source = Source(iterable, device, settings, rules)
         self.totals = _C.Totals()
         #: An integration that has made the prefetcher sets this, to see each delivered batch.
         self.on_delivery: Callable[[Any], None] | None = None
         #: Whether the prefetcher is inside a framework, which has seen to the sharding.
-        self.is_inner = movement is not None
+        self.is_inner = rules is not None
         #: The loops of a framework's loader that this prefetcher stands inside.
         self.outer_loops: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-        self._losses = Losses(self.source)
+        self._dropped = DroppedBatches(self.source)
         # The queues of the passes that are read on demand. Only their iterators keep them alive.
         self._queues: set[weakref.ref[_C.BatchQueue]] = set()
         # The open passes that read ahead, or that keep their iterator for the next loop.
-        self._ahead: list[ReadAhead] = []
-        # The latest pass if it is a ReadAhead, and otherwise its plan.
-        self._latest: ReadAhead | ReadPlan | None = None
+        self._ahead: list[ReadAheadPass] = []
+        # The latest pass if it is a ReadAheadPass, and otherwise its plan.
+        self._latest: ReadAheadPass | ReadPlan | None = None
 
     def __del__(self) -> None:
         for read_ahead in [] if sys.is_finalizing() else vars(self).get("_ahead", []):
@@ -100,7 +100,7 @@ class Pipeline:
         if self.source.expects_packets and stats.batches > 2 * stats.worker_batches:
             name = type(self.source.iterable).__name__
             stats.plain_routes = (_UNPACKED.format(name), *stats.plain_routes)
-        if plan := self._latest.plan if isinstance(self._latest, ReadAhead) else self._latest:
+        if plan := self._latest.plan if isinstance(self._latest, ReadAheadPass) else self._latest:
             stats.read_plan, stats.untried_options = plan.reason, plan.untried_options
         if channel := self.source.channel:
             stats.slot_bytes = channel.file.slot_bytes()
@@ -110,7 +110,7 @@ class Pipeline:
     @property
     def snapshot(self) -> Snapshot | None:
         """The state as of the last delivery, or None if that is the source's own state."""
-        return self._latest.snapshot if isinstance(self._latest, ReadAhead) else None
+        return self._latest.snapshot if isinstance(self._latest, ReadAheadPass) else None
 
     def source_state(self, *args: Any, **kwargs: Any) -> Any:
         """The source's `state_dict()`, as of the last batch that was delivered."""
@@ -137,8 +137,8 @@ class Pipeline:
             read_ahead.close_kept_generator()
         result = getattr(iterable, method)(*args, **kwargs)
         for read_ahead in passes_over(iterable):
-            read_ahead.follow_move()
-        self._losses.forget()
+            read_ahead.follow_repositioning()
+        self._dropped.forget()
         return result
 
     def _begin(self) -> Iterator[Any]:
@@ -148,21 +148,21 @@ class Pipeline:
         others = passes_over(source.iterable)
         for read_ahead in others:
             read_ahead.pause()
-        latest = self._latest if isinstance(self._latest, ReadAhead) else None
-        # The hold keeps an old iterator that dies meanwhile from closing the pass.
-        hold = None if latest is None else Hold(latest)
+        latest = self._latest if isinstance(self._latest, ReadAheadPass) else None
+        # The reference keeps an old iterator that dies meanwhile from closing the pass.
+        reference = None if latest is None else PassReference(latest)
         if latest is not None and latest.can_go_on:
-            self._losses.forget()
+            self._dropped.forget()
             latest.go_on()
-            return self._iterator_of(latest.queue, hold)
-        self._losses.warn(any(each.holds_batches for each in others))
+            return self._iterator_of(latest.queue, reference)
+        self._dropped.warn(any(each.holds_batches for each in others))
         join_readers_of(source.iterable)
         iterator = source.start()
         # An iterator that is handed out twice has one position, so it gets one pass.
         if latest is not None and latest.is_open and latest.iterator is iterator:
             latest.begin_again()
-            return self._iterator_of(latest.queue, hold)
-        del hold
+            return self._iterator_of(latest.queue, reference)
+        del reference
         return self._new_pass(iterator)
 
     def _new_pass(self, iterator: Iterator[Any]) -> Iterator[Any]:
@@ -171,17 +171,17 @@ class Pipeline:
         self._ahead = [each for each in self._ahead if each.is_open]
         plan = plan_for(self.source, iterator)
         if plan.lead > 0 or self.settings["continues"]:
-            self._latest = ReadAhead(self.source, self.totals, self._losses, iterator, plan)
+            self._latest = ReadAheadPass(self.source, self.totals, self._dropped, iterator, plan)
             self._ahead.append(self._latest)
-            return self._iterator_of(self._latest.queue, Hold(self._latest))
+            return self._iterator_of(self._latest.queue, PassReference(self._latest))
         self._latest, queue = plan, new_queue(self.source, self.totals)
         attach(queue, self.source, iterator, plan)
         self._queues.add(weakref.ref(queue, self._queues.discard))
         return self._iterator_of(queue, None)
 
-    def _iterator_of(self, queue: _C.BatchQueue, hold: Hold | None) -> Iterator[Any]:
+    def _iterator_of(self, queue: _C.BatchQueue, reference: PassReference | None) -> Iterator[Any]:
         iterator = (PassIterator if self.on_delivery is None else _WatchedIterator)(queue, self)
-        iterator.hold = hold
+        iterator.reference = reference
         return iterator
 
     def _open_queues(self) -> list[_C.BatchQueue]:

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 from typing_extensions import Self, TypeVar, Unpack
 
-from .._containers import Movement
+from .._containers import FrameworkRules
 from .._copy import last_steps
 from .._devices import DeviceLike, resolve_device
 from .._options import PrefetchOptions, ReadingOptions, Settings, check, restored, stored, takes
@@ -178,7 +178,7 @@ def _set_up(
     source: Any,
     device: torch.device,
     settings: Settings,
-    movement: Movement | None = None,
+    rules: FrameworkRules | None = None,
 ) -> None:
     own = vars(prefetcher)
     own.update(_Prefetcher__source=source, _Prefetcher__settings=settings)
@@ -192,7 +192,7 @@ def _set_up(
             getattr(source, wrapping.inner),
             device,
             settings | inside | {"out": None},
-            wrapping.movement,
+            wrapping.rules,
         )
         own.update(_Prefetcher__inner=inner, _Prefetcher__pipeline=pipeline_of(inner))
         # A framework's checkpoints look inside its loader for these, but not inside a prefetcher.
@@ -200,15 +200,15 @@ def _set_up(
             if name in vars(inner) and not hasattr(type(prefetcher), name):
                 own[name] = vars(inner)[name]
         return
-    pipeline = Pipeline(source, device, settings, movement)
+    pipeline = Pipeline(source, device, settings, rules)
     own.update(_Prefetcher__inner=None, _Prefetcher__pipeline=pipeline)
     # The methods go into the instance, where a static look-up finds them without __getattr__.
-    moves = {name: partial(pipeline.reposition, name) for name in _REPOSITIONING}
-    for name, method in {"state_dict": pipeline.source_state, **moves}.items():
+    repositioning = {name: partial(pipeline.reposition, name) for name in _REPOSITIONING}
+    for name, method in {"state_dict": pipeline.source_state, **repositioning}.items():
         if callable(getattr(source, name, None)) and not hasattr(type(prefetcher), name):
             own[name] = method
     for adapter in () if _loader_in(source) is None else ADAPTERS:
-        adapter.get_ready(pipeline, movement)
+        adapter.get_ready(pipeline, rules)
 
 
 def _loader_in(source: Any) -> DataLoader[Any] | None:
@@ -219,11 +219,11 @@ def _loader_in(source: Any) -> DataLoader[Any] | None:
 
 
 def inner_prefetcher(
-    source: Any, device: torch.device, settings: Settings, movement: Movement
+    source: Any, device: torch.device, settings: Settings, rules: FrameworkRules
 ) -> Prefetcher[Any]:
     """Makes a prefetcher that moves batches in a framework's place, by that framework's rules."""
     prefetcher = Prefetcher.__new__(Prefetcher)
-    _set_up(prefetcher, source, device, settings, movement)
+    _set_up(prefetcher, source, device, settings, rules)
     return prefetcher
 
 
@@ -242,7 +242,7 @@ def rebuilt(loader: Any, rebuild: Callable[[Any], Any]) -> Any:
         new_source,
         pipeline.device,
         vars(loader)["_Prefetcher__settings"],
-        pipeline.source.movement,
+        pipeline.source.rules,
     )
     return twin
 

@@ -44,8 +44,8 @@ class ReadPlan:
     untried_options: tuple[str, ...] = ()
 
 
-def plan_for(source: Source, iterator: object, was_moved: bool = False) -> ReadPlan:
-    """`was_moved` says that the source has been repositioned since it gave this iterator."""
+def plan_for(source: Source, iterator: object, was_repositioned: bool = False) -> ReadPlan:
+    """`was_repositioned` says that the source has been repositioned since it gave this iterator."""
     route, settings = _route_of(source, iterator), source.settings
     depth, background = settings["depth"] or USUAL_DEPTH, settings["background"]
     if source.has_worker_processes:
@@ -54,16 +54,16 @@ def plan_for(source: Source, iterator: object, was_moved: bool = False) -> ReadP
     # its order among the step's. A list has no code to run, so a thread would only take the GIL.
     needs_background = source.is_loader or _has_other_ranks()
     is_list = type(source.iterable) in (list, tuple)
-    in_trainer = source.movement is not None
+    in_trainer = source.rules is not None
     if not background and (in_trainer or settings["depth"] is None):
         suffices = not in_trainer and (is_list or (background is None and not needs_background))
         option = f"depth={USUAL_DEPTH}" if suffices else "background=True"
         return ReadPlan(route, "The source is read on demand.", untried_options=(option,))
-    if was_moved and not source.is_plain_iterator:
+    if was_repositioned and not source.is_plain_iterator:
         return ReadPlan(
             route,
-            "The loop is read on demand, because its source was moved in the middle of it. Move "
-            "the source before you call iter().",
+            "The loop is read on demand, because its source was repositioned in the middle of it. "
+            "Do that before you call iter().",
         )
     limit = _batches_before_last_draw(source)
     if limit == 0:

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from .. import _compat
-from .._containers import Movement
+from .._containers import FrameworkRules
 from .._options import Settings
 from .._workers import (
     Channel,
@@ -30,13 +30,13 @@ class Source:
         iterable: Iterable[Any],
         device: torch.device,
         settings: Settings,
-        movement: Movement | None,
+        rules: FrameworkRules | None,
     ) -> None:
-        """A `movement` is given where the prefetcher moves batches in a framework's place."""
+        """`rules` are given where the prefetcher moves batches in a framework's place."""
         self.iterable: Any = iterable
         self.device = device
         self.settings = settings
-        self.movement = movement
+        self.rules = rules
         self.is_loader = isinstance(iterable, DataLoader)
         self._look_inside()
         self.is_stateful = callable(getattr(iterable, "state_dict", None))

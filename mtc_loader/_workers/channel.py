@@ -92,9 +92,9 @@ class Channel:
     def __reduce__(self) -> tuple[Any, ...]:
         if context.get_spawning_popen() is None:
             return Channel, (self._options,)
-        return inherit, self.bequest()
+        return inherit, self.inheritance()
 
-    def bequest(self) -> tuple[Any, ...]:
+    def inheritance(self) -> tuple[Any, ...]:
         """The arguments of `inherit`, for one other process."""
         return self._options, self.token, reduction.DupFd(self._fd)
 

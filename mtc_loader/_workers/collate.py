@@ -19,7 +19,7 @@ _NOTHING = object()
 _METHODS = (types.MethodType, types.BuiltinFunctionType)
 
 
-class _Outbox:
+class _ResultPacker:
     """Takes over `put` of one worker's result queue, and packs the batch that passes through."""
 
     def __init__(self, results: Any, channel: Channel) -> None:
@@ -49,11 +49,11 @@ class PackedCollate:
 
     __wrapped__: Callable[[Any], Any]
     __channel: Channel | None
-    __outboxes: dict[int, _Outbox | None]
+    __packers: dict[int, _ResultPacker | None]
 
     def __init__(self, collate_fn: Callable[[Any], Any], channel: Channel | None) -> None:
         vars(self).update(
-            __wrapped__=collate_fn, _PackedCollate__channel=channel, _PackedCollate__outboxes={}
+            __wrapped__=collate_fn, _PackedCollate__channel=channel, _PackedCollate__packers={}
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -81,19 +81,19 @@ class PackedCollate:
         return PackedCollate, (self.__wrapped__, self.__channel)
 
     def __call__(self, samples: Any) -> Any:
-        outbox = self.__outbox() if threading.current_thread() is threading.main_thread() else None
-        if outbox is None:
+        packer = self.__packer() if threading.current_thread() is threading.main_thread() else None
+        if packer is None:
             return self.__wrapped__(samples)
-        batch = outbox.latest = collate(self.__wrapped__, samples, holes=None)
+        batch = packer.latest = collate(self.__wrapped__, samples, holes=None)
         return batch
 
-    def __outbox(self) -> _Outbox | None:
+    def __packer(self) -> _ResultPacker | None:
         process = os.getpid()
-        if process not in self.__outboxes:
+        if process not in self.__packers:
             arguments = _compat.dataloader.own_worker_arguments()
             if arguments and arguments["collate_fn"] is self and self.__channel is not None:
-                self.__outboxes[process] = _Outbox(arguments["data_queue"], self.__channel)
-        return self.__outboxes.setdefault(process, None)
+                self.__packers[process] = _ResultPacker(arguments["data_queue"], self.__channel)
+        return self.__packers.setdefault(process, None)
 
 
 def note_loader(collate_fn: PackedCollate, loader: object) -> None:

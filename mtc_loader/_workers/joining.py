@@ -32,13 +32,13 @@ def join_running_workers(iterator: object, loader: object, channel: Channel, pin
         process.mtc_loader_channel = channel
         # An iterator that has been read to its end has closed its queues.
         with contextlib.suppress(ValueError):
-            tasks.put(Message(_start_packing, channel.bequest(), pin, group))
+            tasks.put(Message(_start_packing, channel.inheritance(), pin, group))
 
 
-def _start_packing(bequest: tuple[Any, ...], pin: bool, group: int) -> None:
+def _start_packing(inheritance: tuple[Any, ...], pin: bool, group: int) -> None:
     """Runs in the worker, inside its wait for a task. That wait then seems to have timed out."""
     with contextlib.suppress(Exception):  # Its batches then travel the ordinary way.
-        channel, arguments = inherit(*bequest), _compat.dataloader.own_worker_arguments()
+        channel, arguments = inherit(*inheritance), _compat.dataloader.own_worker_arguments()
         if arguments is not None and not isinstance(arguments["collate_fn"], PackedCollate):
             results = arguments["data_queue"]
             results.put = partial(_put_packed, results.put, channel, pin, group)

@@ -72,7 +72,7 @@ def _process_class(owner: Any) -> Any:
 
 
 def starts_processes(owner: Any) -> bool:
-    """Whether the workers of a DataLoader, or of a `_compat.nodes.process_mapper`, are no threads."""
+    """Whether the workers of a DataLoader, or of a ParallelMapper, are processes."""
     cls = _process_class(owner)
     return owner.num_workers > 0 and isinstance(cls, type) and issubclass(cls, BaseProcess)
 

@@ -4,7 +4,7 @@ import sys
 import threading
 
 #: How long a source may hold up a `break` or a `close()`, in seconds.
-PATIENCE = 1.0
+MAX_WAIT_SECONDS = 1.0
 
 
 def dispose(last_references: list[object]) -> None:
@@ -17,4 +17,4 @@ def dispose(last_references: list[object]) -> None:
     except RuntimeError:  # The process is ending, or is at its limit of threads.
         last_references.clear()
     else:
-        thread.join(PATIENCE)
+        thread.join(MAX_WAIT_SECONDS)

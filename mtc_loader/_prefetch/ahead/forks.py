@@ -2,7 +2,7 @@
 
 A child inherits every lock as it is, and a worker begins by seeding its random generators. Without
 a prefetcher, the source and the training step take turns, so neither holds a lock while the other
-forks. These hooks restore that, but wait no longer than PATIENCE. The locks of the global
+forks. These hooks restore that, but wait no longer than MAX_WAIT_SECONDS. The locks of the global
 generators are safe even then.
 """
 
@@ -18,7 +18,7 @@ from typing import Any
 from numpy.random.mtrand import get_bit_generator
 
 from ..._extension import _C
-from .disposal import PATIENCE
+from .disposal import MAX_WAIT_SECONDS
 
 _LONGEST_NUMPY_CALL = 60.0
 
@@ -76,12 +76,12 @@ def _is_mine(pulls: Pulls) -> bool:
 def _before_fork() -> None:
     running = _RUNNING.copy()
     for own in filter(_is_mine, running):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + MAX_WAIT_SECONDS
         while own.is_wanted() and not own.is_awaited() and time.monotonic() < deadline:
             time.sleep(0.001)
     for other in running:
         if not _is_mine(other):
-            _hold(other.lock, other.began + PATIENCE - time.monotonic())
+            _hold(other.lock, other.began + MAX_WAIT_SECONDS - time.monotonic())
     if running:
         _hold(get_bit_generator().lock, _LONGEST_NUMPY_CALL)
 

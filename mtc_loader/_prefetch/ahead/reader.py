@@ -8,7 +8,7 @@ from time import monotonic
 from ..._extension import _C
 from ..source import Source
 from . import forks
-from .disposal import PATIENCE
+from .disposal import MAX_WAIT_SECONDS
 from .thread_state import ThreadState
 
 _NOTE = (
@@ -48,7 +48,7 @@ class Reader:
     def stop(self, queue: _C.BatchQueue) -> None:
         """Ends the thread, or leaves it behind if it stays blocked in the source's code."""
         queue.pause()
-        deadline = monotonic() + PATIENCE
+        deadline = monotonic() + MAX_WAIT_SECONDS
         # The garbage collector can run on the reader's own thread.
         for thread in set(self._threads) - {threading.current_thread()}:
             while thread.is_alive() and not queue.is_read_by_thread:

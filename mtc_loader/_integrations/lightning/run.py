@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from .. import _compat
-from .._copy import last_steps
-from .._devices import CPU, cuda_is_usable, resolve_device
-from .._extension import _C
-from .._options import SHAPING, Settings, changes_batches
-from .._prefetch import Prefetcher, inner_prefetcher, pipeline_of
-from .lightning import MOVEMENT, PACKAGES
+from ... import _compat
+from ..._copy import last_steps
+from ..._devices import CPU, cuda_is_usable, resolve_device
+from ..._extension import _C
+from ..._options import SHAPING, Settings, changes_batches
+from ..._prefetch import Prefetcher, inner_prefetcher, pipeline_of
+from .adapter import PACKAGES, RULES
 
 _ABSENT = object()
 _REGROUPED = (
@@ -45,7 +45,7 @@ def _is_known(trainer: Any) -> bool:
     return bool(takes_ours and converts and _compat.lightning.can_follow(trainer))
 
 
-class Place:
+class SavedLoaderState:
     """A loader's state as of the last batch that a run took."""
 
     def __init__(self, loader: object, state: Any) -> None:
@@ -62,7 +62,7 @@ class Place:
         return is_same or not _compat.dataloader.is_loaders_iterator(iterator)
 
 
-class Run:
+class TrainerRun:
     """Wraps each loop's loaders once Lightning has set them up.
 
     A CombinedLoader iterates its `flattened` list, and the Trainer shows users its `iterables`. The
@@ -99,9 +99,9 @@ class Run:
         self._all_settings = settings
         self._transform = last_steps(self._device, settings | {"out": None})
         self._write_out = last_steps(self._device, settings | {"transform": None})
-        self._late_spec = _C.Spec(self._device, False, settings, classify=MOVEMENT.classify)
+        self._late_spec = _C.Spec(self._device, False, settings, classify=RULES.classify)
         self._moving_spec = _C.Spec(
-            self._device, False, settings | {"dtype": None}, classify=MOVEMENT.classify
+            self._device, False, settings | {"dtype": None}, classify=RULES.classify
         )
         self._batches_are_moved = early
         self._arrived: object = _ABSENT
@@ -135,7 +135,7 @@ class Run:
                 pipeline_of(loader).source.adopted = iterators[index]
                 iterators[index] = iter(loader)
 
-    def end(self) -> dict[int, Place]:
+    def end(self) -> dict[int, SavedLoaderState]:
         """Undoes the patches. Returns the states of the training loaders that are ahead, by id."""
         combined = _compat.lightning.combined_loader(self._trainer.fit_loop)
         ours = [] if combined is None else filter(self._is_ours, combined.flattened)
@@ -147,7 +147,9 @@ class Run:
                 setattr(owner, name, before)
         self._release([])
         return {
-            id(pipeline.source.iterable): Place(pipeline.source.iterable, snapshot.restore())
+            id(pipeline.source.iterable): SavedLoaderState(
+                pipeline.source.iterable, snapshot.restore()
+            )
             for pipeline in pipelines
             if (snapshot := pipeline.snapshot) and snapshot.error is None
         }
@@ -237,7 +239,7 @@ class Run:
                     "Prefetcher already. Pass the Trainer the loader itself."
                 )
             return loader  # Its batches are never claimed, so Lightning moves them.
-        prefetcher = inner_prefetcher(loader, self._prefetch_to, self._settings, MOVEMENT)
+        prefetcher = inner_prefetcher(loader, self._prefetch_to, self._settings, RULES)
         delivered = self._delivered[id(prefetcher)] = deque(maxlen=2)
         pipeline_of(prefetcher).on_delivery = delivered.append
         self._prefetchers.append(prefetcher)

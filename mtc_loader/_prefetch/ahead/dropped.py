@@ -17,10 +17,10 @@ _DROPPED = (
 )
 
 # By id, the sources that some prefetcher has taken batches from and has not delivered them.
-_SHORTCHANGED: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_SOURCES_WITH_DROPS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
-class Losses:
+class DroppedBatches:
     """Remembers that one prefetcher has dropped batches, and warns of that once."""
 
     def __init__(self, source: Source) -> None:
@@ -31,12 +31,12 @@ class Losses:
     def note(self) -> None:
         self._has_dropped = True
         with contextlib.suppress(TypeError):  # Not every source takes a weak reference.
-            _SHORTCHANGED[id(self._source.iterable)] = self._source.iterable
+            _SOURCES_WITH_DROPS[id(self._source.iterable)] = self._source.iterable
 
     def forget(self) -> bool:
         """Clears the record, and returns whether any batches had been dropped."""
         had_dropped, self._has_dropped = self._has_dropped, False
-        return _SHORTCHANGED.pop(id(self._source.iterable), None) is not None or had_dropped
+        return _SOURCES_WITH_DROPS.pop(id(self._source.iterable), None) is not None or had_dropped
 
     def warn(self, others_hold_batches: bool) -> None:
         """Is called before a loop calls `iter(source)`, which may skip the dropped batches."""

@@ -59,11 +59,11 @@ class Snapshot:
 
     def restore(self) -> Any:
         if self.error is not None:
-            raise _twin_of(self.error)
+            raise _copy_of(self.error)
         return copy_state(self.state)
 
 
-def _twin_of(error: Exception) -> Exception:
+def _copy_of(error: Exception) -> Exception:
     """Copies a stored error. Raising the original would keep the caller's frames for ever."""
     try:
         twin = type(error).__new__(type(error), *error.args)
@@ -73,7 +73,7 @@ def _twin_of(error: Exception) -> Exception:
         return RuntimeError(f"the source's state_dict() raised {error!r}")
 
 
-class History:
+class StateSnapshots:
     """The source's state after each batch in flight. The reader writes, and any thread reads."""
 
     def __init__(self, source: Source) -> None:

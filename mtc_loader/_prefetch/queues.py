@@ -32,7 +32,7 @@ def attach(queue: _C.BatchQueue, source: Source, iterator: Iterator[Any], plan: 
     """Has the queue pull from this iterator."""
     device, settings, pins = source.device, source.settings, source.pins
     cuda_is_usable(device)  # This raises in a forked child that cannot use its GPU.
-    classify = None if source.movement is None else source.movement.classify
+    classify = None if source.rules is None else source.rules.classify
     spec = _C.Spec(device, True, settings, pins, classify)
     # An upload takes every plain tensor through pinned memory of our own.
     stages_all = device.type == "cuda" and settings["use_pinned_staging"]

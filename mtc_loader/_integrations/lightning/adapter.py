@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from .. import _compat
-from .._containers import Movement
-from .._prefetch import Adapter, Prefetcher, Wrapping, pipeline_of, rebuilt
-from .patches import Patch, Undo
-from .sharding import lacks_sharding
+from ... import _compat
+from ..._containers import FrameworkRules
+from ..._prefetch import Adapter, Prefetcher, Wrapping, pipeline_of, rebuilt
+from ..patches import Patch, Undo
+from ..sharding import lacks_sharding
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-MOVEMENT = Movement(opens_sequences=True)
+RULES = FrameworkRules(opens_sequences=True)
 
 _UNSHARDED = (
     "Lightning cannot add its distributed sampler to a DataLoader inside a Prefetcher, so every "
@@ -103,10 +103,10 @@ class LightningAdapter(Adapter):
         attributes = _compat.lightning.fabric_attributes(source)
         if attributes is None:
             return None
-        return Wrapping(*attributes, getattr(source, attributes[1]), MOVEMENT)
+        return Wrapping(*attributes, getattr(source, attributes[1]), RULES)
 
-    def get_ready(self, holder: object, movement: Movement | None) -> None:
-        for package, patch in self._patches.items() if movement is None else ():
+    def get_ready(self, holder: object, rules: FrameworkRules | None) -> None:
+        for package, patch in self._patches.items() if rules is None else ():
             if package in sys.modules and (steps := _compat.lightning.loader_set_up_steps(package)):
                 patch.hold(holder, functools.partial(_guard, steps))
 
