@@ -172,7 +172,8 @@ def native_thread_names():
 
 def run_python(*arguments, timeout=200, **environment):
     """Runs to a clean end, and returns the process."""
-    paths = [str(ROOT / "tests"), str(ROOT), os.environ.get("PYTHONPATH", "")]
+    folders = {path.parent for path in (ROOT / "tests").rglob("*.py")}
+    paths = [*map(str, sorted(folders)), str(ROOT), os.environ.get("PYTHONPATH", "")]
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | environment,

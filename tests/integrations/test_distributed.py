@@ -15,5 +15,5 @@ def test_ddp_fsdp_and_the_trainers_see_what_they_see_without_us(kind, ranks):
     pytest.importorskip("lightning")
     pytest.importorskip("transformers")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if kind == "cpu" else {}
-    done = torchrun(ranks, ROOT / "tests" / "rank.py", kind, **hidden)
+    done = torchrun(ranks, ROOT / "tests" / "integrations" / "rank.py", kind, **hidden)
     assert done.stdout.count("rank agrees") == ranks

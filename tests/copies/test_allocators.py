@@ -30,7 +30,7 @@ def pluggable(tmp_path_factory):
     if shutil.which("c++") is None:
         pytest.skip("needs a C++ compiler, to build an allocator")
     library = tmp_path_factory.mktemp("allocator") / "allocator.so"
-    source = ROOT / "tests" / "stream_ordered_allocator.cpp"
+    source = ROOT / "tests" / "copies" / "stream_ordered_allocator.cpp"
     subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", source, "-o", library], check=True)
     return (
         f"plugged = torch.cuda.memory.CUDAPluggableAllocator('{library}', 'take', 'give_back')\n"
