@@ -4,7 +4,7 @@ Wrap a loader in a `Prefetcher`, copy one batch with `start_copy`, or fill a mod
 The modules `lightning`, `transformers` and `torchdata` hold the integrations with those libraries.
 """
 
-from . import _hooks, _integrations, _legacy
+from . import _hooks, _integrations, _old_pickles
 from ._checkpoint import load, load_into
 from ._containers import register_container
 from ._contiguity import contiguity_report, enforce_contiguity
@@ -36,4 +36,4 @@ for _public in (Pad, Padded, PrefetchStats, Prefetcher, packed_collate):
 
 _hooks.install()
 _integrations.install()
-_legacy.install()
+_old_pickles.install()

@@ -161,6 +161,11 @@ def readers():
     return [thread for thread in threading.enumerate() if thread.name == "mtc_loader reader"]
 
 
+def await_reader(batches):
+    """Returns once the thread behind this iterator has read as far ahead as it may."""
+    eventually(lambda: not batches.queue.may_pull())
+
+
 def native_thread_names():
     names = []
     for task in Path("/proc/self/task").iterdir():

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import json
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -50,7 +49,6 @@ SUITES: dict[str, Callable[[Bench], Iterator[Table]]] = {
     "save": saves.stalls,
     "workers": workers.hand_off,
     "trainers": trainers.races,
-    "lightning": partial(trainers.races, names=("Lightning",)),
     "training": training.steps,
     "overlap": overlap.steps,
     "jobs": whole_jobs.races,
@@ -65,7 +63,6 @@ NEED_A_GPU = {
     "save",
     "shards",
     "trainers",
-    "lightning",
     "training",
     "overlap",
     "jobs",
@@ -129,7 +126,7 @@ def main() -> None:
         table, stats = own_loader.compare(bench, factory, step, args.batches)
         tables.append(table)
         print(table, stats, sep="\n")
-    suites = [x for x in SUITES if x != "lightning"] if "all" in args.suite else args.suite
+    suites = SUITES if "all" in args.suite else args.suite
     for name in [] if factory else suites:
         if name in NEED_A_GPU and not on_gpu:
             print(f"Skipped {name}: it needs a GPU.\n")

@@ -22,6 +22,7 @@ Saver = Callable[[Path], Any]
 
 
 def stalls(bench: Bench) -> Iterator[Table]:
+    from torch.distributed.checkpoint.filesystem import FileSystemWriter
     from torch.distributed.checkpoint.state_dict_saver import async_save
 
     table = Table("The step's wait for a save of 1.2 GB", "ms")
@@ -33,10 +34,15 @@ def stalls(bench: Bench) -> Iterator[Table]:
             handle = start_copy(state, CPU)
             return writer.submit(lambda: torch.save(handle.get(), folder / "state.pt"))
 
+        # It keeps its pinned copy of the state. Each save names its own folder.
+        caching = FileSystemWriter(tempfile.gettempdir(), cache_staged_state_dict=True)
         savers: dict[str, Saver] = {
             OURS: ours,
             "torch.save": lambda folder: torch.save(state, folder / "state.pt"),
             "async_save": lambda folder: async_save(state, checkpoint_id=folder),
+            "async_save, cached staging": lambda folder: async_save(
+                state, checkpoint_id=folder, storage_writer=caching
+            ),
         }
         laps = [
             {name: _stall(bench, save) for name, save in savers.items()}

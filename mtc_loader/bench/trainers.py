@@ -178,14 +178,14 @@ _CASES = (
 )
 
 
-def races(bench: Bench, names: tuple[str, ...] = tuple(TRAINERS)) -> Iterator[Table]:
+def races(bench: Bench) -> Iterator[Table]:
     for workload, workers, make, library in _CASES:
         if workload not in bench.workloads or not rivals.optional(library):
             continue
         table = Table(f"In each trainer: {workload}, {workers} workers", "ms a step")
         model, loss_of = make()
         dataset = Prepared(rotation(workload), 10_000)
-        for name in names:
+        for name in TRAINERS:
             run, needed = TRAINERS[name]
             if not rivals.optional(needed) or (
                 run is _trainer and not rivals.optional("transformers")

@@ -281,6 +281,7 @@ class Nodes {
                                            },
                                            kUrgent};
 
+  // This node has no edges. It pins the staging pool while a first load reads its headers.
   flow::function_node<std::function<void()>> aside_{graph_, flow::unlimited,
                                                     [](const std::function<void()>& work) noexcept {
                                                       work();

@@ -238,6 +238,6 @@ def test_staging_is_pinned_before_the_headers_are_read(tmp_path, call, target, p
         path, x = {str(path)!r}, torch.ones(1)
         pytest.raises(ValueError, lambda: {call}).match("neither")
         _C.stop_threads()
-        assert (_C.staging_bytes() > 0) == {pins}
+        assert (Prefetcher([], "cpu").stats().staging_bytes > 0) == {pins}
     """
     run_script(script, target)

@@ -125,9 +125,8 @@ def test_a_bad_setting_is_named():
 @pytest.mark.parametrize("cap", [3, 128])
 def test_staging_grows_to_its_cap_and_no_further(cap):
     script = f"""
-        from mtc_loader import _C
         assert_arrives(torch.rand(40 * MIB), device, "start_copy")
-        assert _C.staging_bytes() == {cap} * MIB
+        assert Prefetcher([], device).stats().staging_bytes == {cap} * MIB
     """
     run_script(script, "cuda:0", MTC_LOADER_STAGING_MIB=str(cap))
 

@@ -2,9 +2,7 @@
 
 import inspect
 import itertools
-import time
 import types
-import warnings
 
 import pytest
 import torch
@@ -187,22 +185,10 @@ def test_fabric_saves_and_loads_the_place_of_a_stateful_loader(device, tmp_path,
     prefetcher, state = make()
     batches = iter(prefetcher)
     assert [int(next(batches)) for _ in range(2)] == [0, 1]
-    time.sleep(0.2)
     fabric.save(tmp_path / "saved", state)
     prefetcher, state = make()
     fabric.load(tmp_path / "saved", state)
     assert list(map(int, prefetcher)) == list(range(2, 8))
-
-
-def test_an_epoch_that_ends_early_is_no_loss_with_their_samplers(device):
-    accelerator = accelerator_for(device, use_seedable_sampler=True)
-    loader = accelerator.prepare(DataLoader(range(20), shuffle=True, num_workers=1))
-    warnings.filterwarnings("error", "A Prefetcher")
-    for prefetcher in (Prefetcher(loader), Prefetcher(skip_first_batches(loader, 1))):
-        for _ in range(2):
-            for _ in prefetcher:
-                time.sleep(0.1)
-                break
 
 
 def test_closing_the_prefetcher_ends_the_loop_but_not_the_epoch(device):

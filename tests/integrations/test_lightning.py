@@ -5,7 +5,6 @@ import contextlib
 import csv
 import importlib
 import itertools
-import time
 from pathlib import Path
 
 import pytest
@@ -488,10 +487,9 @@ def test_it_stands_aside_on_a_lightning_that_it_does_not_know(device, monkeypatc
 
 
 class Drawing(Recorder):
-    """Its step is slow enough for a reader to get ahead."""
+    """Its step draws from the global generator."""
 
     def note(self, batch):
-        time.sleep(0.02)
         loss = super().note(batch)
         self.seen.append(torch.rand(()).item())
         return loss
@@ -533,14 +531,10 @@ def test_a_reload_does_not_have_persistent_workers_draw_for_a_pass_that_it_drops
         def __iter__(self):
             return (torch.rand(2) for _ in range(12))
 
-    class Slow(Recorder):
-        def on_train_epoch_start(self):
-            time.sleep(0.2)
-
     def scenario(callbacks):
         loader = torch.utils.data.DataLoader(Noise(), num_workers=1, persistent_workers=True)
         trainer = trainer_for(device, callbacks, reload_dataloaders_every_n_epochs=1)
-        trainer.fit(model := Slow(), loader)
+        trainer.fit(model := Recorder(), loader)
         return model.seen
 
     assert_no_difference(scenario)

@@ -1,7 +1,6 @@
 """Loaders that wrap or extend a DataLoader get the one-block hand-off, and the same batches."""
 
 import itertools
-import time
 
 import pytest
 import torch
@@ -161,7 +160,7 @@ def test_litdatas_loader_resumes_a_later_epoch_in_its_own_order(litdata_loader, 
 
 @pytest.mark.parametrize("kind", ["WebLoader", "nodes"])
 def test_a_generator_behind_a_wrapping_loader_shuffles_as_it_does_alone(kind):
-    def epochs(wrap, pause):
+    def epochs(wrap):
         options = {"batch_size": 3, "shuffle": True, "generator": torch.Generator().manual_seed(0)}
         if kind == "WebLoader":
             loader = wrap(library("webdataset").WebLoader(ROWS, **options))
@@ -172,12 +171,11 @@ def test_a_generator_behind_a_wrapping_loader_shuffles_as_it_does_alone(kind):
         for count in range(1, 8):
             batches = iter(loader)
             seen += itertools.islice(batches, count)
-            time.sleep(pause)
             del batches
         return seen
 
-    ours = epochs(lambda loader: Prefetcher(loader, "cpu", depth=3, continues=False), 0.03)
-    assert_same(ours, epochs(lambda loader: loader, 0))
+    ours = epochs(lambda loader: Prefetcher(loader, "cpu", depth=3, continues=False))
+    assert_same(ours, epochs(lambda loader: loader))
 
 
 def test_the_default_device_is_the_one_that_a_framework_chose():

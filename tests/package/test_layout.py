@@ -1,10 +1,12 @@
-"""The rules of the package: imports run one way, and private names of others stay in one file."""
+"""The rules of the package: imports run one way, and private names of others stay in _compat."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
 import pytest
+from support import ROOT
 
 import mtc_loader
 
@@ -29,7 +31,7 @@ ORDER = [
     "_checkpoint",
     "_contiguity",
     "_integrations",
-    "_legacy",
+    "_old_pickles",
     "__init__",
     "lightning",
     "torchdata",
@@ -38,6 +40,14 @@ ORDER = [
     "bench",
     "__main__",
 ]
+SOURCES = ROOT / "src"
+# A C++ file may include its own folder and those before it.
+FOLDERS = [
+    *("plan/", "device/", "sources/", "engine/"),
+    *(f"python/{name}/" for name in ("base", "walk", "transfer", "slot", "queue")),
+    "python/module.cpp",
+]
+needs_sources = pytest.mark.skipif(not SOURCES.is_dir(), reason="needs the C++ sources")
 NAMED_TUPLE_API = {"_asdict", "_fields", "_make", "_replace"}
 
 
@@ -59,15 +69,47 @@ def test_imports_run_one_way():
                 assert ORDER.index(name if name in ORDER else "__init__") < own, (path, name)
 
 
+def test_no_modules_import_each_other_in_a_cycle():
+    """An import that only a type checker sees does not count."""
+    imports = {}
+    for path, tree in FILES.items():
+        imports[module_of(path)] = {
+            imported
+            for node in tree.body
+            if isinstance(node, ast.ImportFrom) and node.level
+            for imported in modules_imported_by(node, path)
+        }
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) >= len(FILES)
+
+
+def module_of(path):
+    return path.parent.parts if path.stem == "__init__" else (*path.parent.parts, path.stem)
+
+
+def modules_imported_by(node, path):
+    package = path.parts[: -node.level]
+    if node.module:
+        return [(*package, *node.module.split("."))]
+    return [(*package, each.name) for each in node.names]
+
+
+@needs_sources
 def test_includes_run_one_way():
-    folders = ["plan", "device", "sources", "engine", "python"]
-    source = Path(__file__).parents[1] / "src"
-    if not source.is_dir():
-        pytest.skip("needs the C++ sources")
-    for index, folder in enumerate(folders):
-        for path in (source / folder).rglob("*.*"):
-            included = set(re.findall(r'#include "(\w+)/', path.read_text()))
-            assert included <= set(folders[: index + 1]), path
+    for path in SOURCES.rglob("*.*"):
+        own = folder_index(str(path.relative_to(SOURCES)))
+        for included in re.findall(r'#include "(.*)"', path.read_text()):
+            assert folder_index(included) <= own, (path, included)
+
+
+def folder_index(path):
+    return next(index for index, folder in enumerate(FOLDERS) if path.startswith(folder))
+
+
+@needs_sources
+def test_threads_and_locks_stay_where_the_sanitizers_reach_them():
+    """The sanitizer suite has no Python, so the GIL alone may guard what is in src/python."""
+    primitives = re.compile(r"std::(j?thread|async|\w*mutex|atomic|condition_variable)|\bsem_")
+    assert not [x for x in (SOURCES / "python").rglob("*.*") if primitives.search(x.read_text())]
 
 
 def test_only_compat_uses_private_names_of_others():
@@ -83,7 +125,7 @@ def test_only_compat_uses_private_names_of_others():
         if ast.unparse(node.func) in ("getattr", "hasattr", "setattr", "loaded", "_compat.loaded"):
             names = [x.value for x in node.args[:2] if isinstance(x, ast.Constant)]
             found |= {(str(path), x) for name in names for x in name.split(".") if is_private(x)}
-    assert {path for path, _ in found} == {"_compat.py"}, found
+    assert {Path(path).parts[0] for path, _ in found} == {"_compat"}, found
 
 
 @pytest.mark.parametrize("word", ["_getframe", "currentframe", "f_back", "co_code", "import dis\n"])

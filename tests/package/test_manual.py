@@ -71,6 +71,14 @@ def test_a_public_name_is_in_the_reference_and_has_an_example_that_runs(name, na
     assert re.search(rf"^##.*\b{name}\b", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
 
 
+@pytest.mark.skipif(not (ROOT / "src").is_dir(), reason="needs the sources")
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_every_path_for_contributors_exists(page):
+    paths = re.findall(r"`((?:src|mtc_loader|tests|tools)/[\w./]+)`", (ROOT / page).read_text())
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 @pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -4,13 +4,21 @@ import gc
 import itertools
 import queue
 import threading
-import time
 import weakref
 
 import pytest
 import torch
 from stalling import Stalls
-from support import eventually, library, numbered, numbers, readers, reading_ahead, worker_loader
+from support import (
+    await_reader,
+    eventually,
+    library,
+    numbered,
+    numbers,
+    readers,
+    reading_ahead,
+    worker_loader,
+)
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 both_modes = pytest.mark.parametrize("background", [True, False])
@@ -166,7 +174,7 @@ def test_an_iterator_that_is_handed_out_twice_has_one_position():
 @both_modes
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_loaders_own_generator_shuffles_as_it_does_alone(background, workers):
-    def epochs(wrap, pause):
+    def epochs(wrap):
         generator = torch.Generator().manual_seed(0)
         options = {"num_workers": workers, "persistent_workers": workers > 0}
         loader = wrap(DataLoader(range(17), 2, shuffle=True, generator=generator, **options))
@@ -174,12 +182,13 @@ def test_a_loaders_own_generator_shuffles_as_it_does_alone(background, workers):
         for count in range(1, 11):
             batches = iter(loader)
             seen += [batch.tolist() for batch in itertools.islice(batches, count)]
-            time.sleep(pause)
+            if background and not workers and hasattr(batches, "queue"):
+                await_reader(batches)
             del batches
         return seen
 
-    ours = epochs(lambda x: reading_ahead(x, "cpu", depth=3, background=background), 0.03)
-    assert ours == epochs(lambda x: x, 0)
+    ours = epochs(lambda x: reading_ahead(x, "cpu", depth=3, background=background))
+    assert ours == epochs(lambda x: x)
 
 
 class Lottery:

@@ -1,7 +1,5 @@
 """Where the step's stream is idle, a small batch is uploaded in that stream."""
 
-import time
-
 import pytest
 import torch
 from support import MIB, assert_same, by_to, stall
@@ -125,7 +123,6 @@ def test_pinned_memory_is_read_after_a_copy_that_was_queued_during_the_pull(by_s
 def test_a_pull_inside_a_capture_is_no_part_of_the_graph():
     def indices():
         for row in range(24):
-            time.sleep(0.2 * (row == 8))  # A capture cannot wait for the upload before this one.
             yield [row]
 
     source = DataLoader(TensorDataset(torch.arange(24)), batch_sampler=indices())
@@ -134,6 +131,7 @@ def test_a_pull_inside_a_capture_is_no_part_of_the_graph():
         batches = iter(Prefetcher(source, "cuda", depth=2))
         seen = after_idle_steps(batches, 6)
         scratch = seen[1][0] + 1
+        torch.cuda.synchronize()  # A capture cannot wait for an upload.
         with torch.cuda.graph(graph, stream=stream):
             scratch.add_(1)
             seen.append(next(batches))

@@ -235,9 +235,11 @@ def test_200_early_breaks_return_to_the_baseline(device):
 def test_only_a_large_batch_starts_the_engines_thread(device):
     script = """
         from mtc_loader.bench.workloads import meta
-        assert len(list(Prefetcher([meta(0)] * 20, device))) == 20
-        time.sleep(0.2)  # A thread names itself once it runs.
-        assert "mtc_engine" not in native_thread_names()
+        batches = [meta(0)] * 20
+        torch.ones(MIB, device=device).sum().item()  # PyTorch and the driver start their threads.
+        threads = len(native_thread_names())
+        assert len(list(Prefetcher(batches, device))) == 20
+        assert len(native_thread_names()) <= threads
         start_copy(np.ones(4 * MIB), device).get()
         eventually(lambda: "mtc_engine" in native_thread_names())
     """

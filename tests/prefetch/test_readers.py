@@ -1,10 +1,10 @@
 """When the reader's thread is waited for, what it may still do afterwards, and what it holds."""
 
 import dataclasses
+import gc
 import itertools
 import sys
 import threading
-import time
 import weakref
 
 import pytest
@@ -14,8 +14,6 @@ from support import eventually, readers, reading_ahead
 from torch.utils.data import DataLoader, TensorDataset
 
 from mtc_loader import register_container
-from mtc_loader._prefetch import pipeline_of
-from mtc_loader._prefetch.ahead import read_ahead
 from mtc_loader._prefetch.ahead.disposal import dispose
 
 
@@ -170,24 +168,30 @@ def test_the_time_between_loops_is_no_step():
 
 
 def test_the_end_of_a_loop_frees_the_sources_iterator():
-    batches = iter(prefetcher := reading_ahead(DataLoader(range(2)), "cpu"))
-    iterator = weakref.ref(pipeline_of(prefetcher)._latest.iterator)
+    class Noting(DataLoader):
+        def __iter__(self):
+            made.add(iterator := super().__iter__())
+            return iterator
+
+    made = weakref.WeakSet()
+    batches = iter(reading_ahead(Noting(range(2)), "cpu"))
+    assert len(made) == 1
     list(batches)
-    assert iterator() is None
+    assert not made
 
 
-def test_loops_that_have_ended_do_not_pile_up():
-    prefetcher, known = reading_ahead([1], "cpu"), len(read_ahead._ALL)
-    for _ in range(20):
-        list(prefetcher)
-    assert len(read_ahead._ALL) <= known + 1
+@pytest.mark.parametrize("loop", [list, lambda batches: next(iter(batches))], ids=["end", "break"])
+@pytest.mark.parametrize("continues", [False, True])
+def test_loops_and_threads_that_have_ended_do_not_pile_up(loop, continues):
+    def objects_after(loops):
+        for _ in range(loops):
+            loop(prefetcher)
+        gc.collect()
+        return len(gc.get_objects())
 
-
-def test_threads_that_have_ended_do_not_pile_up():
-    prefetcher = reading_ahead(itertools.count(), "cpu")
-    for _ in range(20):
-        next(iter(prefetcher))
-    assert len(pipeline_of(prefetcher)._latest._reader._threads) == 1
+    prefetcher = reading_ahead(range(3 if loop is list else 900), "cpu", continues=continues)
+    before = objects_after(5)
+    assert objects_after(100) < before + 100
 
 
 def test_the_reader_rebuilds_the_batch():
@@ -273,7 +277,6 @@ class Workers:
         self.threads = threads
 
     def __del__(self):
-        time.sleep(0.02)
         self.threads.append(threading.current_thread())
 
 

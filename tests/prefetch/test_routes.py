@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from support import MIB, assert_same, send, stall, storage_of, worker_loader
+from support import MIB, assert_same, await_reader, send, stall, storage_of, worker_loader
 
 from mtc_loader import _C, Prefetcher, register_container, start_copy
 
@@ -178,8 +178,8 @@ class Busy:
 
 def test_stats_blames_the_gil_though_the_consumer_never_waits():
     prefetcher = Prefetcher(iter([Busy()] * 20), "cpu", depth=2)
-    for _ in prefetcher:
-        time.sleep(0.03)
+    for _ in (batches := iter(prefetcher)):
+        await_reader(batches)
     stats = prefetcher.stats()
     assert stats.gil_seconds >= 19 * 0.01
     assert "the GIL" in str(dataclasses.replace(stats, wait_seconds=0))

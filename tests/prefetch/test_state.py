@@ -2,6 +2,9 @@
 
 import copy
 import gc
+import sys
+import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -10,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_same, numbered, numbers, readers, reading_ahead
 
-from mtc_loader._prefetch import pipeline_of
 from mtc_loader._prefetch.ahead.snapshots import copy_state
 
 
@@ -136,14 +138,30 @@ def test_an_array_that_only_compares_equal_is_not_shared(difference):
     assert copy_state([now], earlier)[0] is not earlier[0]
 
 
-def test_each_state_shares_with_the_last_and_few_are_kept():
-    prefetcher = reading_ahead(Shuffled(), "cpu", depth=1, background=False)
-    batches, orders = iter(prefetcher), []
-    for _ in batches:
-        history = pipeline_of(prefetcher)._latest._states
-        orders.append(pipeline_of(prefetcher).snapshot.state["order"])
-        assert orders[-1] is orders[0]
-        assert len(history._snapshots) <= 3
+def test_an_unchanged_part_of_the_state_is_stored_once_for_all_batches_in_flight():
+    source = Shuffled()
+    source.state["order"] = list(range(100_000))
+    batches = iter(reading_ahead(source, "cpu", depth=6, background=False))
+    tracemalloc.start()
+    try:
+        next(batches)
+        stored, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert source.asked == 8
+    assert stored < 3 * sys.getsizeof(source.state["order"])
+
+
+def test_the_states_of_delivered_batches_are_let_go():
+    class Position:
+        def __deepcopy__(self, _):
+            copies.add(copied := Position())
+            return copied
+
+    source, copies = Shuffled(), weakref.WeakSet()
+    source.state["position"] = Position()
+    kept = [len(copies) for _ in reading_ahead(source, "cpu", depth=1, background=False)]
+    assert 0 < max(kept) <= 3
 
 
 @pytest.mark.parametrize("error", [NotImplementedError(), OSError(2, "gone", "file")])

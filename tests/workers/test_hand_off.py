@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from mtc_loader import _C, Prefetcher, packed_collate
 from mtc_loader._options import Options, check
 from mtc_loader._prefetch.source import Source
-from mtc_loader._workers import Channel, can_pack
-from mtc_loader._workers.pickling import _goes_by_value, dumps
+from mtc_loader._workers import Channel
+from mtc_loader._workers.pickling import dumps
 
 
 def test_a_plain_loop_after_one_on_the_same_thread_gets_ordinary_batches():
@@ -123,7 +123,8 @@ def test_without_a_file_for_slots_batches_are_right_with_one_warning(monkeypatch
 
 def test_a_loader_whose_worker_loop_is_unknown_is_left_as_it_is(take_away):
     take_away("_worker_loop")
-    assert not can_pack(worker_loader(numbered(1)))
+    prefetcher = Prefetcher(worker_loader(numbered(1)), "cpu")
+    assert (numbers(prefetcher), prefetcher.stats().worker_batches) == ([0], 0)
 
 
 def test_a_batch_that_the_worker_cannot_walk_goes_the_ordinary_way():
@@ -169,7 +170,8 @@ def test_unusual_tensors_beside_the_block_arrive_as_from_the_plain_loader():
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_quantized_tensor_is_left_to_pytorchs_pickling():
-    assert not _goes_by_value(torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8))
+    quantized = torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)
+    assert dumps([quantized]).count(b"mtc_loader") == 0
 
 
 def test_views_that_go_by_value_keep_their_strides_and_share_their_memory():

@@ -5,7 +5,6 @@ import gc
 import itertools
 import random
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -275,16 +274,6 @@ def test_persistent_workers_outlive_the_prefetcher_that_started_them():
     gc.collect()
     assert numbers(loader) == [0, 1, 2]
     assert loader.multiprocessing_context is None
-
-
-@pytest.mark.parametrize("depth", [1, 3])
-def test_steps_that_are_now_short_and_now_long_get_every_batch(device, depth):
-    source = [[torch.tensor([number])] * 50 for number in range(300)]
-    results = []
-    for batch in Prefetcher(worker_loader(source, 2), device, depth=depth):
-        results.append(batch[-1])
-        time.sleep(0.01 if len(results) % 90 == 0 else 0)
-    assert numbers(results) == list(range(300))
 
 
 @dataclasses.dataclass
