@@ -66,6 +66,7 @@ add_library(mtc_core OBJECT
   src/sources/file.cpp
   src/sources/mapping.cpp
   src/sources/slot_file.cpp
+  src/engine/block_reserve.cpp
   src/engine/cpus.cpp
   src/engine/early_upload.cpp
   src/engine/early_uploader.cpp
@@ -73,6 +74,7 @@ add_library(mtc_core OBJECT
   src/engine/flow.cpp
   src/engine/gather_threads.cpp
   src/engine/graph_threads.cpp
+  src/engine/late_scatter.cpp
   src/engine/mover.cpp
   src/engine/output_memory.cpp
   src/engine/placer.cpp
@@ -114,6 +116,7 @@ if(MTC_EXTENSION)
     src/python/transfer/last_steps.cpp
     src/python/transfer/out.cpp
     src/python/transfer/pairing.cpp
+    src/python/transfer/write_watch.cpp
     src/python/walk/array_views.cpp
     src/python/walk/contiguity.cpp
     src/python/walk/record.cpp

@@ -15,6 +15,7 @@ class Spec:
         /,
         pins: bool = ...,
         classify: Callable[[type, bool], Any] | None = ...,
+        unmatched_keys: set[Any] | None = ...,
     ) -> None: ...
 
 class Treatment:
@@ -207,6 +208,8 @@ def set_hooks(
     ],
     pad_plainly: Callable[[tuple[Any, ...], Any], tuple[torch.Tensor, torch.Tensor]],
     find_overlap: Callable[[list[torch.Tensor]], int | None],
+    warn_of_unmatched: Callable[[set[Any]], None],
+    local_ranks: Callable[[], int],
 ) -> None: ...
 def copy_batch(
     batch: Any, spec: Spec, background: bool, settled: bool, cuda_in_use: bool, /

@@ -11,7 +11,7 @@ from typing_extensions import TypeVar, Unpack
 
 from ._devices import DeviceLike, cuda_is_usable, resolve_device
 from ._extension import _C
-from ._options import Options, Settings, casts, check, key_set, takes
+from ._options import Options, Settings, cast_keys, casts, check, flag, key_set, takes
 from ._padding import Pad
 
 T = TypeVar("T")
@@ -45,7 +45,8 @@ class AsyncCopyHandle(Generic[T_co]):
 
         Raises:
             torch.OutOfMemoryError: The GPU is full. The message names the tensor's place.
-            RuntimeError: The copy has failed, or was started before a fork.
+            RuntimeError: The copy has failed, an input was written while the copy read it, or the
+                copy was started before a fork.
         """
         with self._lock:
             result: T_co = self._copy.get()
@@ -54,7 +55,14 @@ class AsyncCopyHandle(Generic[T_co]):
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _spec(device: torch.device, /, **options: Any) -> _C.Spec:
-    return _C.Spec(device, False, check(Options, options, "start_copy"))
+    settings = check(Options, options, "start_copy")
+    return _C.Spec(device, False, settings, unmatched_keys=cast_keys(settings))
+
+
+def moved_part(part: Any, device: torch.device, **options: Any) -> Any:
+    """Moves one part of a structure, in which a key of `dtype` need not match anything."""
+    spec = _C.Spec(device, False, check(Options, options))
+    return _C.copy_batch(part, spec, True, False, cuda_is_usable(device)).get()
 
 
 def last_steps(device: torch.device, settings: Settings) -> Callable[[Any], Any] | None:
@@ -122,10 +130,13 @@ def start_copy(
         options["exclude"] = key_set("exclude", options["exclude"])  # `_spec` needs a hashable.
     if "dtype" in options:
         options["dtype"] = casts("dtype", options["dtype"])  # type: ignore[typeddict-item]
+    if out is not None:
+        options["independent_outputs"] = False  # Only the tensors of `out` reach the caller.
+    background = flag("use_background_thread", use_background_thread)
     spec = _spec(target, **options)  # type: ignore[arg-type]
-    copy = _C.copy_batch(data, spec, bool(use_background_thread), False, cuda_is_usable(target))
+    copy = _C.copy_batch(data, spec, background, False, cuda_is_usable(target))
     if out is not None:
         copy.write_to(out)
-    elif not use_background_thread:
+    elif not background:
         copy.send()
     return AsyncCopyHandle(copy)

@@ -16,19 +16,26 @@ CPU = torch.device("cpu")
 
 def resolve_device(device: DeviceLike) -> torch.device:
     """The device with its index, which for a bare "cuda" is the calling thread's."""
+    checked = check_device(device)
+    if checked is None and not torch.cuda.is_available():
+        return CPU
+    if checked is not None and checked.type != "cuda":
+        return checked
+    index = None if checked is None else checked.index
+    return _gpu(torch.cuda.current_device() if index is None else index)
+
+
+def check_device(device: DeviceLike) -> torch.device | None:
+    """Checks the device without choosing a GPU or starting CUDA, so a launcher can still fork."""
     if device is None:
-        if not torch.cuda.is_available():
-            return CPU
-        device = "cuda"
+        return None
     if not isinstance(device, (str, torch.device, int)) or isinstance(device, bool):
         raise TypeError(f"device must be a torch.device, a string or an index, got {device!r}")
-    known = _checked_device(device)
-    return known if known is not None else _gpu(torch.cuda.current_device())
+    return _checked_device(device)
 
 
 @functools.lru_cache(maxsize=256)
-def _checked_device(name: torch.device | str | int) -> torch.device | None:
-    """Checks the device, and returns it. The result is None for a GPU without an index."""
+def _checked_device(name: torch.device | str | int) -> torch.device:
     try:
         device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
     except RuntimeError as error:
@@ -40,10 +47,13 @@ def _checked_device(name: torch.device | str | int) -> torch.device | None:
             return torch.empty(0, device=device).device
         except (AssertionError, ImportError, RuntimeError) as error:
             raise RuntimeError(f"device {name!r} is not available here") from error
-    if not torch.cuda.is_available():
+    # Unlike is_available(), this asks the management library, and leaves CUDA alone.
+    if (count := torch.cuda.device_count()) == 0:
         reason = "no GPU is available" if torch.version.cuda else "this torch has no CUDA support"
         raise RuntimeError(f"cannot copy to CUDA device {name!r}: {reason}")
-    return None if device.index is None else _gpu(device.index)
+    if device.index is not None and device.index >= count:
+        raise ValueError(f"there is no {device}: {count} GPUs are visible")
+    return device
 
 
 @functools.cache
@@ -55,8 +65,6 @@ def _gpu(index: int) -> torch.device:
             "mtc_loader was built without its CUDA back end. Install a CUDA Toolkit that matches "
             f"torch's {torch.version.cuda}, then run: MTC_LOADER_CUDA=1 {REBUILD}"
         )
-    if index >= torch.cuda.device_count():
-        raise ValueError(f"there is no cuda:{index}: {torch.cuda.device_count()} GPUs are visible")
     torch.cuda.init()
     _keep_garbage_from_children()
     return torch.device("cuda", index)

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import inspect
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +15,8 @@ from ._containers import classify_for_walk
 from ._extension import _C
 from ._overlap import find_overlap
 from ._paths import Field, format_path
+from ._ranks import local_ranks
+from ._signatures import signature_of
 
 _KEPT_ERROR_TYPES = (torch.OutOfMemoryError, MemoryError, TypeError, ValueError)
 _SPARSE_PARTS = {
@@ -60,7 +62,7 @@ def move(
 @functools.lru_cache(maxsize=1024)
 def _offers_non_blocking(cls: Any) -> bool:
     try:
-        return "non_blocking" in inspect.signature(cls.to).parameters
+        return "non_blocking" in signature_of(cls.to).parameters
     except (TypeError, ValueError):
         return False
 
@@ -74,6 +76,17 @@ def _has_pinned_copy(tensor: torch.Tensor) -> bool:
 def late_cast(dtype: torch.dtype) -> Callable[[list[Any], Any], Any]:
     """Rebuilds a node whose one child is a tensor, for a cast that the engine leaves to PyTorch."""
     return lambda children, _device: children[0].to(dtype)
+
+
+def warn_of_unmatched(keys: set[Any]) -> None:
+    """Empties the set, so that the warning comes once."""
+    listed = ", ".join(sorted(map(repr, keys)))
+    keys.clear()
+    warnings.warn(
+        f"These keys of dtype match nothing in the batch: {listed}. A key is a dict key, a field's "
+        "name, or a position in a batch that is itself a list or a tuple.",
+        stacklevel=2,
+    )
 
 
 def pin(leaf: Any, moves: bool) -> Any:
@@ -145,4 +158,6 @@ def install() -> None:
         plan_padding=_padding.plan_padding,
         pad_plainly=_padding.pad_plainly,
         find_overlap=find_overlap,
+        warn_of_unmatched=warn_of_unmatched,
+        local_ranks=local_ranks,
     )

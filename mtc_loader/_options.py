@@ -57,7 +57,9 @@ def _depth(name: str, value: Any) -> int | None:
     return operator.index(value)
 
 
-def _flag(_name: str, value: Any) -> bool:
+def flag(name: str, value: Any) -> bool:
+    if value is not None and not (isinstance(value, (int, np.bool_)) and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
 
@@ -84,6 +86,12 @@ def casts(name: str, value: Any) -> torch.dtype | frozenset[tuple[Hashable, torc
     return frozenset(rules.items())
 
 
+def cast_keys(settings: Settings) -> set[Hashable]:
+    """The names and positions in the `dtype` option, each of which should match something."""
+    rules = settings["dtype"] if isinstance(settings["dtype"], frozenset) else ()
+    return {key for key, _ in rules if not isinstance(key, torch.dtype) and key != PADDED_SIZES}
+
+
 def _function(name: str, value: Any) -> Any:
     if value is not None and not callable(value):
         raise TypeError(f"{name} must be callable, got {value!r}")
@@ -105,41 +113,48 @@ class Options(TypedDict, total=False):
 
     use_pinned_staging: Annotated[
         bool,
-        Option(True, _flag, "Upload through pinned memory of ours, and pin GPU-to-CPU results."),
+        Option(True, flag, "Upload through pinned memory of ours, and pin GPU-to-CPU results."),
     ]
     pack_cpu_tensors: Annotated[
-        bool, Option(True, _flag, "Pack tensors of up to 256 KiB into shared buffers.")
+        bool, Option(True, flag, "Let tensors of up to 256 KiB share their copies.")
     ]
     min_packed_alignment_bytes: Annotated[
         int,
         Option(
             16,
             _size,
-            "A packed output's offset in its storage is a multiple of this, rounded up to a "
-            "multiple of its element size.",
+            "With `independent_outputs=False`, a packed output's offset in its storage is a "
+            "multiple of this, rounded up to a multiple of its element size.",
         ),
     ]
     max_packed_chunk_bytes: Annotated[
         int, Option(32 * 1024 * 1024, _size, "The most that one packed buffer holds.")
     ]
     independent_outputs: Annotated[
-        bool, Option(False, _flag, "Give every output an allocation of its own.")
+        bool,
+        Option(
+            True,
+            flag,
+            "Give every output an allocation of its own, as `.to()` does. With False, small ones "
+            "are views of shared buffers, which is faster.",
+        ),
     ]
     contiguous: Annotated[
-        bool, Option(False, _flag, "Make outputs row-major, in place of the strides of `.to()`.")
+        bool, Option(False, flag, "Make outputs row-major, in place of the strides of `.to()`.")
     ]
     exclude: Annotated[
         Iterable[Hashable],
         Option((), key_set, "Dict keys and field names, at any depth, whose values stay as is."),
     ]
-    convert_numpy: Annotated[bool, Option(True, _flag, "Turn numeric NumPy arrays into tensors.")]
+    convert_numpy: Annotated[bool, Option(True, flag, "Turn numeric NumPy arrays into tensors.")]
     dtype: Annotated[
         torch.dtype | Mapping[Any, torch.dtype] | None,
         Option(
             None,
             casts,
             "One dtype for the floating-point leaves, or a mapping. Its keys are dtypes of "
-            "leaves, or dict keys and field names at any depth, of which the nearest wins.",
+            "leaves, positions in a batch that is a list or a tuple, or dict keys and field names "
+            "at any depth, of which the nearest wins.",
         ),
     ]
 
@@ -168,13 +183,13 @@ class ReadingOptions(Options, total=False):
         ),
     ]
     pack_in_workers: Annotated[
-        bool, Option(True, _flag, "Have a DataLoader's workers send each batch as one block.")
+        bool, Option(True, flag, "Have a DataLoader's workers send each batch as one block.")
     ]
     track_state: Annotated[
         bool,
         Option(
             True,
-            _flag,
+            flag,
             "Keep the source's `state_dict()` for each batch that is read ahead. If false, it is "
             "never asked for, and `state_dict()` raises an error.",
         ),
@@ -237,10 +252,11 @@ def stored(settings: Settings) -> Settings:
 
 
 def restored(pickled: Mapping[str, Any]) -> Settings:
-    """Before the formats had numbers, a depth of 2 was the default and not a request."""
+    """The options of a pickle. In one without a format number, old defaults become today's."""
     options = {name: value for name, value in pickled.items() if name not in ("device", "format")}
-    if "format" not in pickled and options["depth"] == USUAL_DEPTH:
-        options["depth"] = None
+    if "format" not in pickled:
+        options["independent_outputs"] = True
+        options["depth"] = None if options["depth"] == USUAL_DEPTH else options["depth"]
     return check(PrefetchOptions, options)
 
 

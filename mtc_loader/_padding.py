@@ -223,7 +223,8 @@ def pad_plainly(tensors: tuple[Any, ...], style: Style) -> tuple[torch.Tensor, t
     value, multiple_of, side = style
     items = [_as_tensor(index, item) for index, item in enumerate(tensors)]
     rank = 1 if isinstance(multiple_of, int) else len(multiple_of)
-    first = items[0] if items else torch.empty([0] * rank, dtype=torch.float32, device="cpu")
+    nothing = torch.empty([0] * rank, dtype=torch.float32, device="cpu")
+    first = next((item for item in items if item.numel()), items[0] if items else nothing)
     _require_alike(items, first)
     shape = [
         -(-max((item.shape[dim] for item in items), default=0) // multiple) * multiple
@@ -254,12 +255,12 @@ def _as_tensor(index: int, item: Any) -> torch.Tensor:
 def _require_alike(items: list[torch.Tensor], first: torch.Tensor) -> None:
     if first.ndim == 0:
         raise ValueError("the Pad's items have no dimension to pad; stack them")
+    model = next((index for index, item in enumerate(items) if item is first), 0)
     for index, item in enumerate(items):
-        for fact, its, firsts in (
-            ("rank", item.ndim, first.ndim),
-            ("dtype", item.dtype, first.dtype),
-        ):
+        # An item without values has no say in the dtype.
+        dtype = item.dtype if item.numel() else first.dtype
+        for fact, its, firsts in (("rank", item.ndim, first.ndim), ("dtype", dtype, first.dtype)):
             if its != firsts:
                 raise ValueError(
-                    f"the Pad's item {index} has {fact} {its}, but item 0 has {firsts}"
+                    f"the Pad's item {index} has {fact} {its}, but item {model} has {firsts}"
                 )

@@ -7,7 +7,7 @@ from torchdata.nodes import BaseNode, Loader
 from torchdata.nodes.loader import LoaderIterator
 from typing_extensions import TypeVar, Unpack
 
-from ._devices import DeviceLike, resolve_device
+from ._devices import DeviceLike
 from ._options import PrefetchOptions, check, takes
 from ._prefetch import Prefetcher, PrefetchStats
 
@@ -56,7 +56,7 @@ class PrefetchNode(BaseNode[T_co]):  # type: ignore[misc]
         self.source_node = source_node
         epochs = Loader(source_node, restart_on_stop_iteration=False)
         settings["continues"] = False
-        self._prefetcher = Prefetcher(epochs, resolve_device(device), **settings)
+        self._prefetcher = Prefetcher(epochs, device, **settings)
         self._items: Iterator[T_co] = iter(())
 
     def reset(self, initial_state: dict[str, Any] | None = None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._copy import start_copy
+from .._copy import moved_part
 from .._devices import DeviceLike, resolve_device
 from .._options import casts
 from . import formats, into, shards
@@ -114,7 +114,7 @@ def _read_and_cast(
             content = formats.prepare(source, device, weights_only)()()
             results.append(_cast_whole(content, device, dtype))
             continue
-        state = start_copy(outline.content, "meta", dtype=dtype).get()
+        state = moved_part(outline.content, torch.device("meta"), dtype=dtype)
         made: dict[Any, torch.Tensor] = {}
         for key, saved in outline.content.items():
             identity = identity_of(saved), state[key].dtype
@@ -128,7 +128,7 @@ def _read_and_cast(
 
 
 def _cast_whole(content: Any, device: torch.device, dtype: Any) -> Any:
-    result = start_copy(content, device, dtype=dtype, convert_numpy=False).get()
+    result = moved_part(content, device, dtype=dtype, convert_numpy=False)
     if Outline(content).is_flat:  # Ties stay, as in a cast piece by piece.
         made: dict[Any, torch.Tensor] = {}
         for key, saved in content.items():

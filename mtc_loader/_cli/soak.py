@@ -93,7 +93,7 @@ def soak(batches: int, device: torch.device, workers: int, seed: int) -> bool:
     prefetchers = [
         Prefetcher(loader(num_workers=workers), device, depth=3),
         Prefetcher(loader(num_workers=workers, persistent_workers=True), device, depth=1),
-        Prefetcher(loader(num_workers=workers), device, independent_outputs=True),
+        Prefetcher(loader(num_workers=workers), device, independent_outputs=False),
         Prefetcher(loader(), device, background=True),
         Prefetcher(loader(), device),
     ]

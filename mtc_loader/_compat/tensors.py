@@ -41,3 +41,8 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> list[
         copy_all(targets, sources, non_blocking=True)
         return targets
     return [x.copy_(y, non_blocking=True) for x, y in zip(targets, sources, strict=True)]
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """A number that changes with each write in place, or None for a tensor that has none."""
+    return None if tensor.is_inference() else find(tensor, "_version")

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._containers import opaque_types
 from .._extension import _C
+from .._signatures import signature_of
 from .fixing import Fixer, fix_while_compiling
 from .report import contiguity_report
 
@@ -35,8 +36,9 @@ def enforce_contiguity(
 ) -> Any:
     """Decorates a function or method, so that the tensors among its arguments arrive contiguous.
 
-    Tensors that are contiguous already, and all other arguments, arrive as the same objects. An
-    in-place write to a tensor that had to be copied does not reach the caller.
+    Tensors that are contiguous already, and all other arguments, arrive as the same objects. What
+    the function writes to a copy with PyTorch's operators, or changes in a container that holds a
+    copy, is carried back to the caller's objects when it returns.
 
     Args:
         fn: The function. Leave it out to get a decorator with options.
@@ -67,7 +69,7 @@ class _Choice:
 
     def __init__(self, fn: Callable[..., Any], chosen: set[str] | None) -> None:
         try:
-            declared = list(inspect.signature(fn).parameters.values())
+            declared = list(signature_of(fn).parameters.values())
         except ValueError:  # Some built-in functions have no signature.
             declared = [
                 Parameter("args", Parameter.VAR_POSITIONAL),
@@ -130,11 +132,15 @@ def _decorate(chosen: set[str] | None, memory_format: torch.memory_format, fn: F
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             positional, keywords = choice.apply(fix_traced, args, kwargs)
-        elif passes(args, kwargs):
+            return fn(*positional, **keywords)
+        if passes(args, kwargs):
             return fn(*args, **kwargs)
-        else:
-            positional, keywords = choice.apply(Fixer(title, memory_format).fix, args, kwargs)
-        return fn(*positional, **keywords)
+        fixer = Fixer(title, memory_format)
+        positional, keywords = choice.apply(fixer.fix, args, kwargs)
+        try:
+            return fn(*positional, **keywords)
+        finally:
+            fixer.changes.carry_back()
 
     # torch.compile limits recompilations per code object, so each wrapper gets its own.
     wrapper.__code__ = wrapper.__code__.replace(co_name=getattr(fn, "__name__", "wrapper"))

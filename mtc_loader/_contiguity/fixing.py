@@ -10,6 +10,7 @@ from .._containers import classify, opaque_types
 from .._containers.standard import opener_for
 from .._extension import _C
 from .._paths import format_path
+from .changes import Changes
 from .report import record_copy
 
 # The registry is looked up at import, where Dynamo does not trace the look-up.
@@ -41,11 +42,16 @@ class Fixer:
         self._format = memory_format
         # One tensor in two places arrives as one tensor. Holding it keeps its id unique.
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        # So does one container, whose changes are then carried back once.
+        self._rebuilt: dict[int, Any] = {}
         self._parents: set[int] = set()
+        self.changes = Changes(function)
 
     def fix(self, value: Any, name: str, path: tuple[Any, ...] = ()) -> Any:
         if isinstance(value, torch.Tensor):
             return self._fix_tensor(value, name, path)
+        if id(value) in self._rebuilt:
+            return self._rebuilt[id(value)]
         parts = _open(value)
         if parts is None or id(value) in self._parents:
             return value
@@ -59,7 +65,9 @@ class Fixer:
         self._parents.remove(id(value))
         if all(new is old for new, old in zip(fixed, children, strict=True)):
             return value
-        return rebuild(fixed, None)
+        rebuilt = self._rebuilt[id(value)] = rebuild(fixed, None)
+        self.changes.watch_container(value, rebuilt)
+        return rebuilt
 
     def _fix_tensor(self, tensor: torch.Tensor, name: str, path: tuple[Any, ...]) -> torch.Tensor:
         wanted = format_to_copy_to(tensor, self._format)
@@ -67,11 +75,16 @@ class Fixer:
             return tensor
         if id(tensor) not in self._copies:
             with record_copy(self._function, format_path(name, path), tensor):
-                self._copies[id(tensor)] = tensor, _contiguous(tensor, wanted)
+                copy = _contiguous(tensor, wanted)
+            self._copies[id(tensor)] = tensor, copy
+            self.changes.watch_tensor(format_path(name, path), tensor, copy)
         return self._copies[id(tensor)][1]
 
 
 def _contiguous(tensor: torch.Tensor, wanted: torch.memory_format) -> torch.Tensor:
+    if torch.is_inference_mode_enabled():  # An inference tensor would not count its writes.
+        with torch.inference_mode(False), torch.no_grad():
+            return _contiguous(tensor, wanted)
     result = tensor.contiguous(memory_format=wanted)
     if type(result) is not type(tensor) and not isinstance(tensor, torch.nn.Parameter):
         # torchvision's subclasses survive clone(), but not contiguous().

@@ -9,7 +9,8 @@ from typing import Any
 
 from .._compat import loaded
 from .._containers import FrameworkRules
-from .._prefetch import Adapter, Wrapping, rebuilt
+from .._prefetch import Adapter, Prefetcher, Wrapping, rebuilt, source_inside
+from .._signatures import signature_of
 from .patches import Patch, Undo
 from .sharding import lacks_sharding
 
@@ -19,7 +20,7 @@ _LOADERS = "accelerate.data_loader"
 
 class AccelerateAdapter(Adapter):
     def __init__(self) -> None:
-        self._patch = Patch()
+        self._patches = {name: Patch() for name in _WRAPPED}
 
     def wrapping_of(self, source: Any) -> Wrapping | None:
         cls = loaded(_LOADERS, "DataLoaderAdapter")
@@ -34,15 +35,17 @@ class AccelerateAdapter(Adapter):
         return Wrapping("base_dataloader", "device", target, RULES, regroups)
 
     def get_ready(self, holder: object, rules: FrameworkRules | None) -> None:
-        if rules in (None, RULES) and (skip := loaded(_LOADERS, "skip_first_batches")):
-            self._patch.hold(holder, lambda: _wrap_in_place(inspect.unwrap(skip), _skipping_inside))
+        for name, (module, wrapper) in _WRAPPED.items() if rules in (None, RULES) else ():
+            if function := loaded(module, name):
+                apply = functools.partial(_wrap_in_place, inspect.unwrap(function), wrapper)
+                self._patches[name].hold(holder, apply)
 
     def before_iter(self, holder: object, loader: object) -> bool:
         self.get_ready(holder, None)
         if (state := _state()) is not None and state.num_processes > 1 and lacks_sharding(loader):
             warnings.warn(
-                "This Prefetcher's DataLoader is not sharded, and accelerator.prepare() cannot see "
-                "into a Prefetcher. Use Prefetcher(accelerator.prepare(loader)).",
+                "This Prefetcher's DataLoader is not sharded. Use "
+                "Prefetcher(accelerator.prepare(loader)).",
                 stacklevel=3,
             )
         return False
@@ -63,6 +66,32 @@ def _skipping_inside(skip: Callable[..., Any], dataloader: Any, *args: Any, **kw
     return rebuilt(dataloader, lambda source: skip(source, *args, **kwargs))
 
 
+def _preparing_inside(
+    prepare: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Accelerate would return a prefetcher as it is, and so miss the end of each epoch."""
+    prepared = prepare(accelerator, *map(source_inside, args), **kwargs)
+    if not any(isinstance(each, Prefetcher) for each in args):
+        return prepared
+    pairs = zip(args, prepared if len(args) > 1 else [prepared], strict=True)
+    wrapped = tuple(rebuilt(given, lambda _, made=made: made) for given, made in pairs)  # type: ignore[misc]
+    return wrapped if len(args) > 1 else wrapped[0]
+
+
+def _preparing_loader_inside(
+    prepare: Callable[..., Any], accelerator: Any, data_loader: Any, *args: Any, **kwargs: Any
+) -> Any:
+    return rebuilt(data_loader, lambda source: prepare(accelerator, source, *args, **kwargs))
+
+
+# The functions that are to look inside a prefetcher, each with its module and its wrapper.
+_WRAPPED: dict[str, tuple[str, Callable[..., Any]]] = {
+    "skip_first_batches": (_LOADERS, _skipping_inside),
+    "Accelerator.prepare": ("accelerate.accelerator", _preparing_inside),
+    "Accelerator.prepare_data_loader": ("accelerate.accelerator", _preparing_loader_inside),
+}
+
+
 def _relay(*args: Any, _wrapper: Any, **kwargs: Any) -> Any:
     return _wrapper(*args, **kwargs)
 
@@ -70,14 +99,16 @@ def _relay(*args: Any, _wrapper: Any, **kwargs: Any) -> Any:
 def _wrap_in_place(function: Any, wrapper: Callable[..., Any]) -> Undo:
     """Makes the function call `wrapper(its old self, ...)`.
 
-    Programs import it by name before they make a prefetcher, so a new attribute would miss them.
+    Programs look the function up before they make a prefetcher, so a new attribute would be late.
     """
     if type(function) is not FunctionType or function.__closure__:
-        warnings.warn("Call this Accelerate's skip_first_batches() before you wrap.", stacklevel=2)
+        warnings.warn(
+            f"Call this Accelerate's {function.__name__}() before you wrap.", stacklevel=2
+        )
         return lambda: None
     original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
-    function.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    function.__signature__ = signature_of(function)  # type: ignore[attr-defined]
     function.__kwdefaults__ = {"_wrapper": functools.partial(wrapper, original)}
     function.__code__, function.__defaults__ = _relay.__code__, None
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .._containers import FrameworkRules
+from .._devices import resolve_device
 from .._extension import _C
 from .._options import Settings
 from .ahead import DroppedBatches, ReadAheadPass, Snapshot, join_readers_of, passes_over
@@ -45,13 +46,14 @@ class Pipeline:
     def __init__(
         self,
         iterable: Iterable[Any],
-        device: torch.device,
+        device: torch.device | None,
         settings: Settings,
         rules: FrameworkRules | None,
     ) -> None:
+        #: The target as the user named it. Each loop resolves it anew.
         self.device = device
         self.settings = settings
-        self.source = Source(iterable, device, settings, rules)
+        self.source = Source(iterable, settings, rules)
         self.totals = _C.Totals()
         #: An integration that has made the prefetcher sets this, to see each delivered batch.
         self.on_delivery: Callable[[Any], None] | None = None
@@ -143,6 +145,7 @@ class Pipeline:
 
     def _begin(self) -> Iterator[Any]:
         source = self.source
+        source.device = resolve_device(self.device)
         for queue in self._open_queues():
             queue.stop_uploads()  # Persistent workers are about to serve the new pass.
         others = passes_over(source.iterable)

@@ -11,7 +11,7 @@ from typing_extensions import Self, TypeVar, Unpack
 
 from .._containers import FrameworkRules
 from .._copy import last_steps
-from .._devices import DeviceLike, resolve_device
+from .._devices import DeviceLike, check_device, resolve_device
 from .._options import PrefetchOptions, ReadingOptions, Settings, check, restored, stored, takes
 from .._padding import Pad
 from .adapters import ADAPTERS, iterate_around, wrapping_of
@@ -100,6 +100,7 @@ class Prefetcher(Generic[T_co]):
         Args:
             source: Any iterable, such as a DataLoader.
             device: The target. None is the current CUDA device, or the CPU where there is none.
+                Which GPU is current is asked at each `iter()`.
                 For a loader that a framework has prepared, it is the framework's device.
 
         Raises:
@@ -111,9 +112,7 @@ class Prefetcher(Generic[T_co]):
         if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
             raise TypeError(f"source must be iterable, got {type(source).__name__}")
         settings = check(PrefetchOptions, options, "Prefetcher")
-        if device is None and (wrapping := wrapping_of(source)):
-            device = wrapping.target
-        _set_up(self, source, resolve_device(device), settings)
+        _set_up(self, source, check_device(device), settings)
 
     def __getstate__(self) -> tuple[Any, Settings]:
         return self.__source, {"device": self.__pipeline.device, **stored(self.__settings)}
@@ -128,7 +127,7 @@ class Prefetcher(Generic[T_co]):
             batches = iterate_around(source, wrapping, self.__inner)
             pipeline.outer_loops.add(batches)
             # Unlike a generator, a map goes on after an error.
-            finish = last_steps(pipeline.device, self.__settings)
+            finish = last_steps(resolve_device(pipeline.device), self.__settings)
             return batches if finish is None else map(finish, batches)
         loader = None if pipeline.is_inner else _loader_in(source)
         trials = [] if loader is None else [each.before_iter(pipeline, loader) for each in ADAPTERS]
@@ -162,7 +161,8 @@ class Prefetcher(Generic[T_co]):
     def __repr__(self) -> str:
         depth = self.__settings["depth"]
         asked = "" if depth is None else f", depth={depth}"
-        return f"Prefetcher({self.__source!r}, {str(self.__pipeline.device)!r}{asked})"
+        device = "" if self.__pipeline.device is None else f", {str(self.__pipeline.device)!r}"
+        return f"Prefetcher({self.__source!r}{device}{asked})"
 
     def close(self) -> None:
         """Ends its iterators and frees what they hold. The source itself is not closed."""
@@ -176,13 +176,14 @@ class Prefetcher(Generic[T_co]):
 def _set_up(
     prefetcher: Prefetcher[Any],
     source: Any,
-    device: torch.device,
+    device: torch.device | None,
     settings: Settings,
     rules: FrameworkRules | None = None,
 ) -> None:
     own = vars(prefetcher)
     own.update(_Prefetcher__source=source, _Prefetcher__settings=settings)
     if wrapping := wrapping_of(source):
+        device = device or check_device(wrapping.target)
         # A wrapping loader that has a state asks for it after every batch, and keeps it.
         keeps_state = hasattr(source, "state_dict")
         # That loader may take a batch one step early, so `transform` and `out` are applied outside
@@ -211,15 +212,19 @@ def _set_up(
         adapter.get_ready(pipeline, rules)
 
 
-def _loader_in(source: Any) -> DataLoader[Any] | None:
-    """The DataLoader that the source is, or that it wraps in prefetchers. Otherwise None."""
+def source_inside(source: Any) -> Any:
+    """What the prefetchers have been put around, or the source itself if it is no prefetcher."""
     while isinstance(source, Prefetcher):
         source = vars(source)["_Prefetcher__source"]
-    return source if isinstance(source, DataLoader) else None
+    return source
+
+
+def _loader_in(source: Any) -> DataLoader[Any] | None:
+    return loader if isinstance(loader := source_inside(source), DataLoader) else None
 
 
 def inner_prefetcher(
-    source: Any, device: torch.device, settings: Settings, rules: FrameworkRules
+    source: Any, device: torch.device | None, settings: Settings, rules: FrameworkRules
 ) -> Prefetcher[Any]:
     """Makes a prefetcher that moves batches in a framework's place, by that framework's rules."""
     prefetcher = Prefetcher.__new__(Prefetcher)

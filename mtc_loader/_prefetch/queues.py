@@ -33,7 +33,9 @@ def attach(queue: _C.BatchQueue, source: Source, iterator: Iterator[Any], plan: 
     device, settings, pins = source.device, source.settings, source.pins
     cuda_is_usable(device)  # This raises in a forked child that cannot use its GPU.
     classify = None if source.rules is None else source.rules.classify
-    spec = _C.Spec(device, True, settings, pins, classify)
+    if settings["out"] is not None and settings["transform"] is None:
+        settings = settings | {"independent_outputs": False}  # Only `out` reaches the caller.
+    spec = _C.Spec(device, True, settings, pins, classify, source.unmatched_keys)
     # An upload takes every plain tensor through pinned memory of our own.
     stages_all = device.type == "cuda" and settings["use_pinned_staging"]
     skips_pinning = stages_all and pins and not settings["exclude"]

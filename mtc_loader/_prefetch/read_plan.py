@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 
 from .. import _compat
 from .._options import USUAL_DEPTH
+from .._ranks import world_size
 from .source import Source
 from .tables import is_table
 
@@ -52,7 +53,7 @@ def plan_for(source: Source, iterator: object, was_repositioned: bool = False) -
         return _plan_for_workers(source, route, depth)
     # A dataset may hold handles that are bound to a thread. A collective in the source must keep
     # its order among the step's. A list has no code to run, so a thread would only take the GIL.
-    needs_background = source.is_loader or _has_other_ranks()
+    needs_background = source.is_loader or world_size() > 1
     is_list = type(source.iterable) in (list, tuple)
     in_trainer = source.rules is not None
     if not background and (in_trainer or settings["depth"] is None):
@@ -104,11 +105,6 @@ def _route_of(source: Source, iterator: object) -> Route:
     gathers = kind == "cuda" or (kind == "cpu" and not source.pins)
     is_gathered = gathers and source.is_loader and _compat.dataloader.hands_on_unread(iterator)
     return Route.TABLE if is_gathered and is_table(iterator) else Route.BATCHES
-
-
-def _has_other_ranks() -> bool:
-    group = torch.distributed
-    return group.is_available() and group.is_initialized() and group.get_world_size() > 1
 
 
 def _batches_before_last_draw(source: Source) -> float:

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from .. import _compat
 from .._containers import FrameworkRules
-from .._options import Settings
+from .._devices import CPU
+from .._options import Settings, cast_keys
 from .._workers import (
     Channel,
     can_pack,
@@ -28,13 +29,15 @@ class Source:
     def __init__(
         self,
         iterable: Iterable[Any],
-        device: torch.device,
         settings: Settings,
         rules: FrameworkRules | None,
     ) -> None:
         """`rules` are given where the prefetcher moves batches in a framework's place."""
         self.iterable: Any = iterable
-        self.device = device
+        #: The target of the latest loop.
+        self.device = CPU
+        #: The keys of `dtype` that have matched nothing, and have not been warned of.
+        self.unmatched_keys = cast_keys(settings)
         self.settings = settings
         self.rules = rules
         self.is_loader = isinstance(iterable, DataLoader)

@@ -12,6 +12,7 @@ from .. import _compat
 
 _LARGEST_PACKED_BYTES = 256 * 1024
 _PLAIN_LEAVES = (torch.Tensor, np.ndarray, int, float, bool, str, bytes)
+_TV_TENSORS = ("Image", "Video", "Mask")
 
 
 class Holes:
@@ -48,6 +49,9 @@ def collate(collate_fn: Callable[[Any], Any], samples: Any, holes: Holes | None)
 def _stack(
     stock: Callable[..., Any], holes: Holes | None, samples: Sequence[torch.Tensor], **options: Any
 ) -> Any:
+    # torchvision's operators drop these classes, unless its set_return_type() says otherwise.
+    if _is_tv_tensor(samples[0]) and type(samples[0].new_empty(0)) is torch.Tensor:
+        samples = [x.as_subclass(torch.Tensor) if _is_tv_tensor(x) else x for x in samples]
     first = samples[0]
     if not _is_ordinary(first) or first.is_nested or first.is_quantized:
         return stock(samples, **options)
@@ -65,7 +69,13 @@ def _is_plain(value: Any, users_types: tuple[Any, ...], levels: int) -> bool:
     if type(value) in (list, tuple, dict) and levels > 0:
         values = value.values() if type(value) is dict else value
         return all(_is_plain(item, users_types, levels - 1) for item in values)
-    return type(value) in _PLAIN_LEAVES or isinstance(value, np.generic)
+    return type(value) in _PLAIN_LEAVES or isinstance(value, np.generic) or _is_tv_tensor(value)
+
+
+def _is_tv_tensor(value: Any) -> bool:
+    return type(value) is not torch.Tensor and any(
+        type(value) is _compat.loaded("torchvision.tv_tensors", name) for name in _TV_TENSORS
+    )
 
 
 def _is_ordinary(sample: Any) -> bool:

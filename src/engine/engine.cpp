@@ -48,6 +48,27 @@ GatherThreads* Engine::gather_threads() {
   return &gather_threads_;
 }
 
+std::shared_ptr<BlockReserve> Engine::reserve_for(const Request& request) {
+  const auto& [device, stream] = request.target;
+  const bool is_default_stream = stream.id() == 0;
+  if (!request.options.independent || device->is_host() || !is_default_stream ||
+      request.leaves.size() < BlockReserve::kFewestBlocks || request.file) {
+    return nullptr;
+  }
+  const std::scoped_lock lock(mutex_);
+  for (const std::shared_ptr<BlockReserve>& reserve : reserves_) {
+    if (reserve->pool().device == device) {
+      return reserve;
+    }
+  }
+  try {
+    return stopped_ ? nullptr
+                    : reserves_.emplace_back(std::make_shared<BlockReserve>(request.target));
+  } catch (const std::system_error&) {
+    return nullptr;
+  }
+}
+
 std::shared_ptr<Transfer> Engine::new_download(Request request) {
   const std::scoped_lock lock(aside_mutex_);
   int64_t room = kMaxBytesSetAside;
@@ -65,6 +86,7 @@ std::shared_ptr<Transfer> Engine::new_download(Request request) {
 }
 
 std::shared_ptr<Transfer> Engine::start(Request request, bool background) {
+  request.reserve = reserve_for(request);
   auto transfer = request.downloads() ? new_download(std::move(request))
                                       : std::make_shared<Transfer>(std::move(request), pool_, 0);
   if (!background && !transfer->cheap() && !transfer->needs_caller()) {
@@ -181,13 +203,16 @@ void Engine::stop_threads() {
   std::shared_ptr<Flow> graph;
   std::unique_ptr<ProducerWait> dropped;
   std::vector<std::weak_ptr<EarlyUploader>> uploaders;
+  std::vector<std::shared_ptr<BlockReserve>> reserves;
   {
     const std::scoped_lock lock(mutex_);
     stopped_ = true;
     graph.swap(flow_);
     dropped.swap(dropped_);
     uploaders.swap(uploaders_);
+    reserves.swap(reserves_);
   }
+  std::ranges::for_each(reserves, &BlockReserve::stop);
   for (const std::weak_ptr<EarlyUploader>& each : uploaders) {
     if (const std::shared_ptr<EarlyUploader> uploader = each.lock()) {
       uploader->stop();

@@ -50,6 +50,8 @@ class Engine {
   std::shared_ptr<Transfer> new_download(Request request);
   // Started on first use. Null once stopped, or while no thread can be had.
   std::shared_ptr<Flow> flow();
+  // Null where the request has no use for one, once stopped, or while no thread can be had.
+  std::shared_ptr<BlockReserve> reserve_for(const Request& request);
   // Null once stopped.
   GatherThreads* gather_threads();
   // Waits for the producers, and plans here unless another thread has. False at the deadline.
@@ -64,6 +66,7 @@ class Engine {
   std::shared_ptr<Flow> flow_;
   std::unique_ptr<ProducerWait> dropped_;
   std::vector<std::weak_ptr<EarlyUploader>> uploaders_;
+  std::vector<std::shared_ptr<BlockReserve>> reserves_;
   bool stopped_ = false;
   std::atomic<bool> started_threads_ = false;
 

@@ -28,11 +28,12 @@ Axes padded_axes(const LeafList& leaves, const Leaf& made, const Leaf& item, boo
   return axes;
 }
 
-// It runs on to the next leaf, so that no old bytes lie between them.
-Axis flat_axis(const Layout& layout, size_t index, const Leaf& made, const Leaf& item) {
+// In a shared buffer, it runs on to the next leaf, so that no old bytes lie between them.
+Axis flat_axis(const Layout& layout, const Results& results, size_t index, const Leaf& made,
+               const Leaf& item) {
   const Place& place = layout.place(index);
-  const int64_t room =
-      place.next_leaf == kNoLeaf ? made.bytes : layout.place(place.next_leaf).offset - place.offset;
+  const bool is_last = place.next_leaf == kNoLeaf || results.is_scattered(index);
+  const int64_t room = is_last ? made.bytes : layout.place(place.next_leaf).offset - place.offset;
   return {.size = room / made.element_size,
           .lead = 0,
           .have = made.bytes / made.element_size,
@@ -52,15 +53,14 @@ void Placer::plan(const Request& request, const Layout& layout, Results& results
       const Leaf& item = leaves[source];
       const bool widens = item.dtype != made.dtype;
       const Axes axes = job.pads ? padded_axes(leaves, made, item, job.pads_in_front)
-                                 : Axes{flat_axis(layout, job.made, made, item)};
-      placements_.add(
-          {.from = results.output(request, layout, source),
-           .into = results.output(request, layout, job.made) + (index * (made.bytes / items)),
-           .unit = made.element_size,
-           .fill = job.fill,
-           .from_type = widens ? number_of(item.dtype) : Number::kRaw,
-           .into_type = widens ? number_of(made.dtype) : Number::kRaw},
-          axes.data(), axes.size());
+                                 : Axes{flat_axis(layout, results, job.made, made, item)};
+      placements_.add({.from = results.output(layout, source),
+                       .into = results.output(layout, job.made) + (index * (made.bytes / items)),
+                       .unit = made.element_size,
+                       .fill = job.fill,
+                       .from_type = widens ? number_of(item.dtype) : Number::kRaw,
+                       .into_type = widens ? number_of(made.dtype) : Number::kRaw},
+                      axes.data(), axes.size());
     }
   }
   for (size_t index = 0; index < layout.buffers().size(); ++index) {

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cstddef>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <vector>
 
 #include "device/device.h"
+#include "engine/block_reserve.h"
 #include "engine/device_work.h"
 #include "engine/early_upload.h"
 #include "engine/output_memory.h"
@@ -26,6 +28,13 @@ inline bool holds(const DeviceStream& gpu, const Leaf& leaf) {
 // waits is cold, and memory that crosses streams needs events when it is freed. If the caller's
 // stream is idle, there is nothing for the copy to overlap with either. The outputs then come from
 // that stream's pool, and one kernel in it fills them from the staging block.
+
+// How small leaves come to have memory of their own, where outputs are to be independent.
+enum class Separation : uint8_t {
+  kOnLane,      // They travel packed, and a kernel in the lane scatters them.
+  kAtHandOver,  // They travel packed. See Note [Scattering at the hand-over].
+  kInLayout,    // Each has its own buffer from the start.
+};
 
 // What to copy, and where to. Whoever makes one keeps the leaves' memory alive until
 // Transfer::reads_sources() is false.
@@ -46,12 +55,18 @@ struct Request {
   // The caller has found its stream idle, and outside a capture. A transfer that needs more than
   // the caller's own staging takes this back. See Note [Uploads in the caller's stream].
   bool in_callers_stream = false;
+  // The transfer changes this to kInLayout where packing would gain nothing.
+  Separation separation = Separation::kOnLane;
+  // The engine sets this. See Note [The reserve].
+  std::shared_ptr<BlockReserve> reserve{};
   // Null stands for fresh memory.
   std::shared_ptr<const OutputMemory> output_memory{};
   // It follows the scatter, and so finds each leaf in its output.
   std::shared_ptr<DeviceWork> device_work{};
   // For leaves in a worker's block: those of its buffers that are on the target, or on their way.
   std::shared_ptr<EarlyUpload> early{};
+  // Is called, on any thread, if staging ends after start() and nothing else reads the leaves.
+  std::function<void()> on_staged{};
 
   // The one that staged bytes travel in.
   c10::Stream staging_stream() const {

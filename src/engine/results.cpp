@@ -1,16 +1,36 @@
 #include "engine/results.h"
 
+#include <algorithm>
 #include <bit>
 #include <stdexcept>
 
+#include "device/backoff.h"
 #include "device/lasting_storage.h"
 #include "engine/mover.h"
 #include "engine/tensor_maker.h"
 
 namespace mtc {
+namespace {
+
+bool is_carrier(const Request& request, const Buffer& buffer) {
+  return request.options.independent && buffer.first_leaf != buffer.last_leaf &&
+         !request.leaves[buffer.first_leaf].carried;
+}
+
+// A storage that does not own its bytes yet. See Note [Scattering at the hand-over].
+c10::Storage part_of(const c10::Storage& carrier, int64_t offset, int64_t bytes) {
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
+          c10::DataPtr(bytes_of(carrier) + offset, carrier.device()), carrier.allocator(),
+          carrier.resizable()};
+}
+
+}  // namespace
 
 Results::Results(const Request& request, const Layout& layout)
-    : given_(request.output_memory), tensors_(request.leaves.size()) {
+    : given_(request.output_memory),
+      reserve_(request.reserve),
+      scatters_late_(request.separation == Separation::kAtHandOver),
+      tensors_(request.leaves.size()) {
   const auto& [device, stream] = request.target;
   if (request.in_callers_stream) {
     fresh_ = FreshMemory(stream);
@@ -22,6 +42,7 @@ Results::Results(const Request& request, const Layout& layout)
     }
     fresh_ = FreshMemory();
     buffers_.clear();
+    carriers_.clear();
     scattered_.clear();
   }
   allocate(request, layout);
@@ -39,29 +60,46 @@ c10::Storage Results::take_early(const Request& request, const Layout& layout, s
   return storage;
 }
 
+std::vector<c10::Storage> Results::take_reserved(const Request& request) {
+  if (!reserve_ || scatters_late_ || given_) {
+    return {};
+  }
+  std::vector<int64_t> sizes(request.leaves.size());
+  std::ranges::transform(request.leaves, sizes.begin(), [](const Leaf& leaf) {
+    return leaf.packed && !leaf.carried ? leaf.bytes : 0;
+  });
+  // With the caller's own pool, the constructor sees to it that every block is safe.
+  return reserve_->take(sizes,
+                        fresh_.pool() ? BlockReserve::Need::kAny : BlockReserve::Need::kIdle);
+}
+
 void Results::allocate(const Request& request, const Layout& layout) {
   Device& target = *request.target.device;
   size_t leaf = 0;
   try {
+    reserved_ = take_reserved(request);
     buffers_.reserve(layout.buffers().size());
     for (const Buffer& buffer : layout.buffers()) {
       leaf = buffer.first_leaf;
-      const bool carried = request.leaves[leaf].carried;
-      const bool scattered = !carried && buffer.packed && request.options.independent;
+      const bool only_carries = request.leaves[leaf].carried || is_carrier(request, buffer);
       c10::Storage storage = take_early(request, layout, buffers_.size());
       if (!storage) {
-        storage = carried || scattered ? target.allocate(buffer.bytes, target.stream(Lane::kFree))
-                                       : memory().take(request, leaf, buffer.bytes);
+        storage = only_carries ? target.allocate(buffer.bytes, target.stream(Lane::kFree))
+                               : take_output(request, leaf, buffer.bytes);
       }
-      const bool shared_on_host = !carried && !scattered && !given_ && target.is_host() &&
-                                  buffer.first_leaf != buffer.last_leaf;
+      const bool shared_on_host =
+          !only_carries && !given_ && target.is_host() && buffer.first_leaf != buffer.last_leaf;
       buffers_.push_back(shared_on_host ? LastingStorage::from(storage) : std::move(storage));
-      if (!scattered) {
+      if (!is_carrier(request, buffer)) {
         continue;
       }
+      carriers_.push_back(buffers_.size() - 1);
       scattered_.resize(request.leaves.size());
       for (; leaf != kNoLeaf; leaf = layout.place(leaf).next_leaf) {
-        scattered_[leaf] = memory().take(request, leaf, request.leaves[leaf].bytes);
+        const int64_t bytes = request.leaves[leaf].bytes;
+        scattered_[leaf] = scatters_late_
+                               ? part_of(buffers_.back(), layout.place(leaf).offset, bytes)
+                               : take_output(request, leaf, bytes);
       }
     }
   } catch (const std::exception&) {
@@ -69,19 +107,22 @@ void Results::allocate(const Request& request, const Layout& layout) {
   }
 }
 
-std::byte* Results::output(const Request& request, const Layout& layout, size_t leaf) const {
-  if (scatters(request.leaves[leaf])) {
+c10::Storage Results::take_output(const Request& request, size_t leaf, int64_t bytes) {
+  return is_reserved(leaf) ? reserved_[leaf] : memory().take(request, leaf, bytes);
+}
+
+std::byte* Results::output(const Layout& layout, size_t leaf) const {
+  if (is_scattered(leaf)) {
     return bytes_of(scattered_[leaf]);
   }
   return buffer(layout.place(leaf).buffer) + layout.place(leaf).offset;
 }
 
-std::vector<c10::Storage> Results::take_carriers(const Request& request, const Layout& layout) {
+std::vector<c10::Storage> Results::take_carriers() {
   std::vector<c10::Storage> carriers;
-  for (size_t index = 0; scatters() && index < buffers_.size(); ++index) {
-    if (scatters(request.leaves[layout.buffers()[index].first_leaf])) {
-      carriers.push_back(std::move(buffers_[index]));
-    }
+  carriers.reserve(carriers_.size());
+  for (const size_t index : std::exchange(carriers_, {})) {
+    carriers.push_back(std::move(buffers_[index]));
   }
   return carriers;
 }
@@ -91,7 +132,7 @@ void Results::make_tensors(const Request& request, const Layout& layout, size_t 
   for (size_t index = begin; index < end && !request.leaves[index].carried; ++index) {
     const Leaf& leaf = request.leaves[index];
     const Place& place = layout.place(index);
-    const bool alone = scatters(leaf);
+    const bool alone = is_scattered(index);
     tensors_[index] = maker.make(alone ? scattered_[index] : buffers_[place.buffer], leaf.dtype,
                                  request.leaves.sizes(leaf), request.leaves.output_strides(leaf),
                                  alone ? 0 : place.offset >> std::countr_zero(leaf.element_size));
@@ -99,12 +140,15 @@ void Results::make_tensors(const Request& request, const Layout& layout, size_t 
 }
 
 template <typename Visit>
-void Results::for_each_storage(Visit visit) const {
-  for (const auto* storages : {&buffers_, &scattered_}) {
-    for (const c10::Storage& storage : *storages) {
-      if (storage) {
-        visit(storage);
-      }
+void Results::for_each_storage(bool with_reserved, Visit visit) const {
+  for (const c10::Storage& storage : buffers_) {
+    if (storage) {
+      visit(storage);
+    }
+  }
+  for (size_t leaf = 0; leaf < scattered_.size(); ++leaf) {
+    if (scattered_[leaf] && (with_reserved || !is_reserved(leaf))) {
+      visit(scattered_[leaf]);
     }
   }
 }
@@ -114,20 +158,52 @@ void Results::use_on(const DeviceStream& consumer) const {
     consumer.device->wait(consumer.stream, *moved_);
   }
   if (!consumer.device->is_host()) {
-    for_each_storage([&](const c10::Storage& storage) { memory().use_on(storage, consumer); });
+    const bool is_reserves_stream = reserve_ && reserve_->pool().stream == consumer.stream;
+    for_each_storage(!is_reserves_stream,
+                     [&](const c10::Storage& storage) { memory().use_on(storage, consumer); });
+  }
+}
+
+void Results::finish_scatter(const DeviceStream& consumer, bool moving) {
+  Device& device = *consumer.device;
+  const DeviceStream lane{.device = &device, .stream = device.stream(Lane::kFree)};
+  if (device.is_capturing(consumer.stream)) {  // The kernel would become a part of the graph.
+    const EventPtr copied = scatter_late(scattered_, lane, nullptr);
+    take_carriers();
+    for (Backoff backoff; !copied->done(); backoff.pause()) {
+    }
+    return;
+  }
+  EventPtr copied = scatter_late(scattered_, consumer, reserve_.get());
+  scattered_.clear();
+  held_ = {.storages = take_carriers(), .read_until = std::move(copied)};
+  // Their owner may have to drop them before that event.
+  if (moving) {
+    device.wait(lane.stream, *held_.read_until);
+    return;
+  }
+  for (const c10::Storage& carrier : held_.storages) {
+    device.use_on(carrier, consumer.stream);
   }
 }
 
 void Results::hand_to(const DeviceStream& consumer, bool moving) {
+  if (scatters_late_ && !carriers_.empty()) {
+    finish_scatter(consumer, moving);
+  }
   if (!moving || given_ || fresh_.pool() == consumer.stream ||
       consumer.device->is_capturing(consumer.stream)) {
     use_on(consumer);
     return;
   }
   Mover mover(consumer, fresh_.pool());
-  for_each_storage([&](const c10::Storage& storage) { mover.add(storage); });
+  for_each_storage(true, [&](const c10::Storage& storage) { mover.add(storage); });
   mover.flush();
   moved_ = mover.copied();
+  if (moved_ && !reserved_.empty()) {  // Their old blocks are back in the reserve's pool.
+    consumer.device->wait(reserve_->pool().stream, *moved_);
+  }
+  reserved_.clear();
   fresh_ = FreshMemory(consumer.stream);
 }
 

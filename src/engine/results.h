@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "engine/late_scatter.h"
 #include "engine/request.h"
 #include "plan/layout.h"
 
@@ -21,14 +22,15 @@ class Results {
   // Whether it is the memory of an early upload, and so needs no copy.
   bool is_filled(size_t index) const { return !filled_.empty() && filled_[index]; }
   // Where a leaf ends up.
-  std::byte* output(const Request& request, const Layout& layout, size_t leaf) const;
+  std::byte* output(const Layout& layout, size_t leaf) const;
 
-  // Whether packed leaves get allocations of their own, to be filled from their buffers.
-  bool scatters() const { return !scattered_.empty(); }
-  bool scatters(const Leaf& leaf) const { return scatters() && leaf.packed && !leaf.carried; }
+  // Whether the leaf travels in a carrier, which is a packed buffer that is no output itself.
+  bool is_scattered(size_t leaf) const { return !scattered_.empty() && scattered_[leaf]; }
+  // Whether the lane has to copy such leaves to their outputs.
+  bool scatters_on_lane() const { return !scatters_late_ && !carriers_.empty(); }
   c10::Storage take_buffer(size_t index) { return std::move(buffers_[index]); }
-  // The buffers that only carry such leaves to the GPU. They belong to the free lane's pool.
-  std::vector<c10::Storage> take_carriers(const Request& request, const Layout& layout);
+  // The carriers belong to the free lane's pool.
+  std::vector<c10::Storage> take_carriers();
 
   // Threads may make disjoint ranges at once.
   void make_tensors(const Request& request, const Layout& layout, size_t begin, size_t end);
@@ -37,21 +39,34 @@ class Results {
   // Declares that the consumer's stream will use the tensors. They are `moving` where the device
   // does not track that. See Note [Moving outputs].
   void hand_to(const DeviceStream& consumer, bool moving);
+  // The carriers that hand_to() has had the consumer's stream read.
+  HeldCarriers take_held_carriers() { return std::move(held_); }
 
  private:
+  void finish_scatter(const DeviceStream& consumer, bool moving);
   void use_on(const DeviceStream& consumer) const;
   void allocate(const Request& request, const Layout& layout);
   c10::Storage take_early(const Request& request, const Layout& layout, size_t buffer);
+  std::vector<c10::Storage> take_reserved(const Request& request);
+  c10::Storage take_output(const Request& request, size_t leaf, int64_t bytes);
+  bool is_reserved(size_t leaf) const { return !reserved_.empty() && reserved_[leaf]; }
   template <typename Visit>
-  void for_each_storage(Visit visit) const;
+  void for_each_storage(bool with_reserved, Visit visit) const;
   const OutputMemory& memory() const { return given_ ? *given_ : fresh_; }
 
   std::shared_ptr<const OutputMemory> given_;
+  std::shared_ptr<BlockReserve> reserve_;
+  bool scatters_late_ = false;
   FreshMemory fresh_;
   EventPtr moved_;
   std::vector<c10::Storage> buffers_;
   std::vector<bool> filled_;
+  // The indices of the buffers that are carriers.
+  std::vector<size_t> carriers_;
+  // By leaf: the outputs of those that travel in carriers, and the blocks from the reserve.
   std::vector<c10::Storage> scattered_;
+  std::vector<c10::Storage> reserved_;
+  HeldCarriers held_;
   std::vector<at::TensorBase> tensors_;
 };
 

@@ -62,10 +62,9 @@ int within_quota(const Cpus& cpus) {
   return usable;
 }
 
-int share_of_cpus() {
+int share_of_cpus(int ranks) {
   const Cpus cpus = Cpus::of_process();
   const int usable = within_quota(cpus);
-  const int ranks = positive_number(variable("LOCAL_WORLD_SIZE")).value_or(1);
   // A rank that is bound to fewer CPUs than its launcher has been given its share already.
   const int launcher = Cpus::of(getppid()).count();
   const int shared = cpus.count() < launcher ? launcher : usable;
@@ -76,8 +75,8 @@ int share_of_cpus() {
 
 }  // namespace
 
-Settings settings_from_environment() {
-  return {.threads = setting("MTC_LOADER_THREADS", share_of_cpus(), 256),
+Settings settings_from_environment(int local_ranks) {
+  return {.threads = setting("MTC_LOADER_THREADS", share_of_cpus(std::max(local_ranks, 1)), 256),
           .staging_cap_bytes = setting("MTC_LOADER_STAGING_MIB", kDefaultStagingMiB, 65536) * kMiB};
 }
 

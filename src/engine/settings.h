@@ -10,6 +10,7 @@ struct Settings {
 };
 
 // Reads MTC_LOADER_THREADS, MTC_LOADER_STAGING_MIB and LOCAL_WORLD_SIZE. Throws on a bad value.
-Settings settings_from_environment();
+// `local_ranks` is the number of training processes that share this machine.
+Settings settings_from_environment(int local_ranks);
 
 }  // namespace mtc

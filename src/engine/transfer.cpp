@@ -62,13 +62,24 @@ Way way_for(const Request& request, bool plans_cheaply, size_t shares) {
   return plans_cheaply && handled_bytes(request) <= kCheapBytes ? Way::kAlone : Way::kGraph;
 }
 
+bool packing_gains_nothing(const Request& request) {
+  // So few leaves are copied sooner one by one, or joined, than a kernel could scatter them.
+  constexpr size_t kFewLeaves = 4;
+  const auto in_block = [](const Leaf& leaf) { return leaf.origin == Origin::kBlock; };
+  return request.target.device->is_host() || request.in_callers_stream ||
+         (request.leaves.size() <= kFewLeaves && std::ranges::none_of(request.leaves, in_block));
+}
+
 // The caller's stream serves only where staging is all that has to be done.
-const Request& with_its_stream(Request& request, Way way) {
+const Request& settled_for(Request& request, Way way) {
   const auto staged = [](const Leaf& leaf) { return leaf.origin == Origin::kHost; };
   request.in_callers_stream =
       request.in_callers_stream && way != Way::kGraph && request.options.pinned_staging &&
-      !request.options.independent && !request.device_work && !request.output_memory &&
+      !request.device_work && !request.output_memory &&
       request.target.device->kernels_read_staging() && std::ranges::all_of(request.leaves, staged);
+  if (packing_gains_nothing(request)) {
+    request.separation = Separation::kInLayout;
+  }
   return request;
 }
 
@@ -88,7 +99,7 @@ Transfer::Transfer(Request request, StagingPool& pool, int64_t room_aside)
                      !would_wait_for_gpu(request_)),
       shares_(plans_cheaply_ ? shares_for(request_) : 1),
       way_(way_for(request_, plans_cheaply_, shares_)),
-      sender_(with_its_stream(request_, way_), layout_, pool, way_) {
+      sender_(settled_for(request_, way_), layout_, pool, way_) {
   // Only the caller's own thread can be sure that its stream is not being captured.
   request_.prefer_callers_pool &= plans_cheaply_ || request_.file != nullptr;
   if (request_.downloads()) {
@@ -156,7 +167,8 @@ void Transfer::plan(int threads) noexcept {
   attempt([&] {
     const TraceRange range("mtc_loader::plan");
     const auto visit = request_.target.device->visit();
-    layout_ = Layout(request_.leaves, request_.options);
+    layout_ = Layout(request_.leaves, request_.options,
+                     request_.options.independent && request_.separation == Separation::kInLayout);
     results_ = Results(request_, layout_);
     sender_.begin(producers_, results_, threads);
     slices_ = sender_.stager().slices();
@@ -235,6 +247,9 @@ void Transfer::finish() noexcept {
     fail(std::current_exception());
   }
   sent_at_ = Clock::now();
+  if (request_.on_staged && !cheap() && !sender_.reads_in_place()) {
+    request_.on_staged();
+  }
   enter(Phase::kSent);
 }
 

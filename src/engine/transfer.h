@@ -35,7 +35,12 @@ class Transfer {
   bool is_shared() const { return way_ == Way::kShared; }
   // See Note [Uploads in the caller's stream].
   bool in_callers_stream() const { return request_.in_callers_stream; }
-  // Whether plan() is, so that the caller need not leave it to another thread.
+  // See Note [Scattering at the hand-over].
+  bool scatters_at_hand_over() const {
+    return request_.options.independent && request_.separation == Separation::kAtHandOver;
+  }
+  const LeafList& leaves() const { return request_.leaves; }
+  // Whether plan() is cheap, so that the caller need not leave it to another thread.
   bool plans_cheaply() const { return plans_cheaply_; }
   // Whether plan() queues work in the caller's stream, and so must run inside the caller's call.
   bool needs_caller() const { return needs_caller_; }
@@ -91,7 +96,6 @@ class Transfer {
   Results take_results() { return std::move(results_); }
   // From kSent on.
   void make_wait(const DeviceStream& consumer) const { sender_.make_wait(consumer); }
-  EventPtr end_in_callers_stream() const { return in_callers_stream() ? sender_.end() : nullptr; }
   Clock::duration staging_time() const { return sent_at_ - planned_at_; }
 
  private:

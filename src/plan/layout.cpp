@@ -22,7 +22,7 @@ int group_of(const Leaf& leaf) {
 
 }  // namespace
 
-Layout::Layout(const LeafList& leaves, const Options& options) {
+Layout::Layout(const LeafList& leaves, const Options& options, bool apart) {
   // The buffer that each dtype is filling. A search would mispredict at every leaf of a mixed
   // batch.
   struct OpenBuffers {
@@ -33,7 +33,7 @@ Layout::Layout(const LeafList& leaves, const Options& options) {
   places_.reserve(leaves.size());
   for (uint32_t index = 0; index < leaves.size(); ++index) {
     const Leaf& leaf = leaves[index];
-    if (!leaf.packed) {
+    if (!leaf.packed || (apart && !leaf.carried)) {
       open_buffer(index, leaf);
       continue;
     }

@@ -31,7 +31,8 @@ struct Place {
 class Layout {
  public:
   Layout() = default;
-  Layout(const LeafList& leaves, const Options& options);
+  // With `apart`, leaves that are outputs share no buffer, even if they are small.
+  Layout(const LeafList& leaves, const Options& options, bool apart = false);
 
   const std::vector<Buffer>& buffers() const { return buffers_; }
   const Place& place(size_t leaf) const { return places_[leaf]; }

@@ -11,7 +11,7 @@
 namespace mtc {
 
 enum class Route : uint8_t {
-  kPacked,     // shares a buffer with its neighbours
+  kPacked,     // shares a copy with its neighbours
   kLarge,      // has a buffer to itself
   kOwnTo,      // is moved by its own `.to()`
   kUntouched,  // comes back as the same object
@@ -43,9 +43,8 @@ inline Route choose_route(const LeafFacts& leaf, const Destination& to, const Op
   if (!leaf.plain || !(upload || download || on_host)) {
     return Route::kOwnTo;
   }
-  // A GPU gathers only into pinned memory, and independent outputs share a buffer only on the bus.
-  const bool can_pack =
-      options.pack && (upload || !options.independent) && (!download || options.pinned_staging);
+  // A GPU gathers only into pinned memory.
+  const bool can_pack = options.pack && (!download || options.pinned_staging);
   const bool small = leaf.bytes <= std::min(kMaxPackedLeafBytes, options.chunk_bytes);
   return can_pack && small ? Route::kPacked : Route::kLarge;
 }

@@ -21,7 +21,7 @@ namespace {
 
 // `options` holds every copy option, checked, under its public name.
 Spec make_spec(const py::object& device, bool always_copy, const py::dict& options, bool pins,
-               const py::object& classify) {
+               const py::object& classify, const py::object& unmatched_keys) {
   const auto flag = [&](const char* name) { return options[name].cast<bool>(); };
   const auto size = [&](const char* name) { return options[name].cast<int64_t>(); };
   return {.destination = {.device = c10::Device(py::str(device).cast<std::string>()),
@@ -34,7 +34,7 @@ Spec make_spec(const py::object& device, bool always_copy, const py::dict& optio
                       .contiguous = flag("contiguous")},
           .device = device,
           .exclude = options["exclude"].cast<py::frozenset>(),
-          .casts = Casts(options["dtype"]),
+          .casts = Casts(options["dtype"], unmatched_keys),
           .convert_numpy = flag("convert_numpy"),
           .pins = pins,
           .classify = classify.is_none() ? py::object() : classify};
@@ -43,7 +43,7 @@ Spec make_spec(const py::object& device, bool always_copy, const py::dict& optio
 void bind_spec(py::module_& module) {
   py::class_<Spec>(module, "Spec", py::module_local())
       .def(py::init(&make_spec), py::arg(), py::arg(), py::arg(), py::arg("pins") = false,
-           py::arg("classify") = py::none());
+           py::arg("classify") = py::none(), py::arg("unmatched_keys") = py::none());
 
   py::enum_<NodeKind>(module, "RecordKind", py::module_local())
       .value("NAMED_TUPLE", NodeKind::kNamedTuple)
@@ -73,7 +73,9 @@ void bind_spec(py::module_& module) {
                .new_pad = given["new_pad"],
                .plan_padding = given["plan_padding"],
                .pad_plainly = given["pad_plainly"],
-               .find_overlap = given["find_overlap"]};
+               .find_overlap = given["find_overlap"],
+               .warn_of_unmatched = given["warn_of_unmatched"],
+               .local_ranks = given["local_ranks"]};
   });
 }
 
@@ -88,9 +90,11 @@ void bind_copy(py::module_& module) {
 
   module.def("copy_batch", [](py::handle batch, const Spec& spec, bool background, bool settled,
                               bool cuda_in_use) {
-    return CopyPtr(
+    CopyPtr copy(
         new Copy(walk_batch(batch, spec), spec,
                  {.background = background, .settled = settled, .cuda_in_use = cuda_in_use}));
+    copy->watch_sources();
+    return copy;
   });
   module.def("apply_last_steps", &apply_last_steps);
   module.def("copy_file", [](int fd, const py::list& arrays, const Spec& spec) {

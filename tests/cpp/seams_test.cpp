@@ -14,7 +14,7 @@ class Reader final : public DeviceWork {
 
   void plan(const Request& request, const Layout& layout, Results& results) override {
     for (size_t leaf = 0; leaf < request.leaves.size(); ++leaf) {
-      outputs_.emplace_back(results.output(request, layout, leaf), request.leaves[leaf].bytes);
+      outputs_.emplace_back(results.output(layout, leaf), request.leaves[leaf].bytes);
     }
   }
 

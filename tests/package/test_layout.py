@@ -18,6 +18,8 @@ ORDER = [
     "_tbb",
     "_extension",
     "_compat",
+    "_signatures",
+    "_ranks",
     "_paths",
     "_devices",
     "_options",

@@ -43,7 +43,6 @@ class ThreadState:
                 stack.enter_context(torch.cuda.device(self._streams[0].device))
             for stream in self._streams:
                 if stream != torch.cuda.default_stream(stream.device):
-                    torch.cuda.set_stream(stream)
-            if self._streams and torch.cuda.current_device() != self._streams[0].device_index:
-                stack.enter_context(torch.cuda.device(self._streams[0].device))
+                    with torch.cuda.device(stream.device):
+                        torch.cuda.set_stream(stream)
             function()

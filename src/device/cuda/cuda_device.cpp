@@ -89,9 +89,11 @@ class CudaDevice final : public Device {
   }
 
   void drain(c10::Stream stream) noexcept override {
-    const RelaxedCapture capture;
-    if (cudaStreamSynchronize(handle_of(stream)) != cudaSuccess) {
-      forget_error();
+    try {
+      const Scope scope(index_);
+      check(cudaStreamSynchronize(handle_of(stream)), "wait for a stream");
+    } catch (const std::exception&) {
+      forget_error();  // The device has failed, and runs none of the stream's work.
     }
   }
 

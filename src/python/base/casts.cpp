@@ -1,10 +1,12 @@
 #include "python/base/casts.h"
 
+#include "python/base/gil.h"
 #include "python/base/tensor_object.h"
 
 namespace mtc {
 
-Casts::Casts(py::handle option) {
+Casts::Casts(py::handle option, py::object unmatched)
+    : unmatched_(unmatched.is_none() ? py::object() : py::set(std::move(unmatched))) {
   if (option.is_none()) {
     return;
   }
@@ -37,7 +39,16 @@ NamedDtype Casts::under(PyObject* key, NamedDtype above) const {
   if (dtype == nullptr && PyErr_Occurred() != nullptr) {
     throw py::error_already_set();
   }
+  if (dtype != nullptr && unmatched_ && PySet_Discard(unmatched_.ptr(), key) < 0) {
+    throw py::error_already_set();
+  }
   return dtype == nullptr ? above : dtype_of(dtype);
+}
+
+void Casts::warn_of_unmatched() const {
+  if (unmatched_ && PySet_GET_SIZE(unmatched_.ptr()) > 0) {
+    call(hooks().warn_of_unmatched, unmatched_);
+  }
 }
 
 }  // namespace mtc

@@ -24,6 +24,8 @@ struct Hooks {
   py::object plan_padding;
   py::object pad_plainly;
   py::object find_overlap;
+  py::object warn_of_unmatched;
+  py::object local_ranks;
 };
 
 // The hooks are never destroyed, because that would happen after the interpreter has ended.

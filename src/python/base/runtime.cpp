@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include "python/base/gil.h"
+#include "python/base/hooks.h"
 
 namespace mtc {
 namespace {
@@ -36,8 +37,10 @@ void forget_engine_in_child() {
 
 Engine& engine() {
   Process& self = process();
+  // The hook is Python code, during which another thread may make the engine.
+  const int ranks = self.engine == nullptr ? call(hooks().local_ranks).cast<int>() : 0;
   if (self.engine == nullptr) {
-    self.engine = new Engine(settings_from_environment());
+    self.engine = new Engine(settings_from_environment(ranks));
     if (!self.threads_allowed) {
       self.engine->stop_threads();
     }

@@ -39,6 +39,7 @@ py::object BatchQueue::next() {
   }
   stop_uploads();
   release_sources(true);
+  release_carriers();
   if (delivered_at_ != kNever) {
     count_wait(true);  // A loader shuts its workers down as it ends.
     delivered_at_ = kNever;
@@ -191,6 +192,7 @@ py::object BatchQueue::deliver() {
   // for the GPU, so it counts as part of the step.
   const DeviceStream consumer = current_stream_of(copy.target());
   asked_at_ += limiter_.hold_back(consumer);
+  release_carriers();
   copy.await_handover();
   if (lead_ == 0 && !front->is_private) {
     copy.release_sources(true);  // As after `.to()`, the step may write to the source's memory.
@@ -246,7 +248,17 @@ void BatchQueue::pass(const BatchPtr& front) {
   if (front->copy && front->copy->reads_sources()) {
     unfinished_.push_back(front);
   }
+  if (HeldCarriers carriers = front->copy ? front->copy->take_carriers() : HeldCarriers();
+      carriers.read_until) {
+    scattering_.emplace_back(new Scattering{{}, std::move(carriers)});
+  }
   front->batch = py::object();
+}
+
+void BatchQueue::release_carriers() {
+  while (!scattering_.empty() && scattering_.front()->carriers.read_until->done()) {
+    scattering_.pop_front();
+  }
 }
 
 void BatchQueue::count_wait(bool is_between_loops) {
@@ -292,6 +304,7 @@ void BatchQueue::close() {
   const Callbacks callbacks = std::exchange(callbacks_, none);
   const auto iterator = std::exchange(iterator_, nullptr);
   const auto unfinished = std::exchange(unfinished_, {});
+  const auto scattering = std::exchange(scattering_, {});
   drop();
   if (iterator) {
     iterator->stop_uploads();

@@ -81,6 +81,9 @@ class BatchQueue : public OwnedByProcess {
  private:
   enum class Mode : uint8_t { kInline, kThread, kPaused, kClosed };
   using BatchPtr = std::shared_ptr<QueuedBatch>;
+  struct Scattering : OwnedByProcess {
+    HeldCarriers carriers;
+  };
 
   // While a call is under way, a frame holds the queue, and its members may be half changed.
   [[nodiscard]] auto hide_from_collector() {
@@ -92,6 +95,7 @@ class BatchQueue : public OwnedByProcess {
   void read(const SourceIterator& iterator, QueuedBatch& pulled, bool on_consumers_thread);
   void post(const BatchPtr& pulled);
   void release_sources(bool wait);
+  void release_carriers();
   void await_batch();
   py::object deliver();
   py::object take(QueuedBatch& front, const DeviceStream& consumer, bool& is_spent);
@@ -109,6 +113,8 @@ class BatchQueue : public OwnedByProcess {
   BatchPtr pulling_;
   std::deque<BatchPtr> queued_;
   std::vector<BatchPtr> unfinished_;
+  // The carriers that the consumer's stream may still be reading, the oldest first.
+  std::deque<OwnProcessPtr<Scattering>> scattering_;
   HostLeadLimiter limiter_;
   int64_t delivered_ = 0;
   int64_t pulled_from_iterator_ = 0;

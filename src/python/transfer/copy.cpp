@@ -90,6 +90,13 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
                   .device_work = std::move(walk.device_work),
                   .early = std::move(walk.early)};
   request.prefer_callers_pool = request.file || (spec.options.independent && !prefetching);
+  std::shared_ptr<WriteWatch> watch;
+  if (prefetching) {
+    request.separation = Separation::kAtHandOver;
+  } else if (!sources_.tensors.empty()) {
+    watch = std::make_shared<WriteWatch>();
+    request.on_staged = [watch] { WriteWatch::close_soon(watch); };
+  }
   if (target.is_host()) {
     Device* current = circumstances.cuda_in_use ? cuda_device_in_use() : nullptr;
     request.gpus = gpus_involved(request.leaves, current);
@@ -105,6 +112,13 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
     for (const py::object& tensor : sources_.tensors) {
       sources_.storages.push_back(tensor_of(tensor.ptr()).storage());  // This cannot throw.
     }
+    watch_ = std::move(watch);
+  }
+}
+
+void Copy::watch_sources() {
+  for (size_t index = 0; watch_ && index < sources_.tensors.size(); ++index) {
+    watch_->add(tensor_of(sources_.tensors[index].ptr()));
   }
 }
 
@@ -127,7 +141,21 @@ void Copy::require_own_process() const {
   }
 }
 
+void Copy::raise_if_written() {
+  const void* written = watch_ ? watch_->look() : nullptr;
+  if (written == nullptr) {
+    return;
+  }
+  const LeafList& leaves = transfer_->leaves();
+  const auto leaf = std::ranges::find(leaves, written, &Leaf::data);
+  raise_at(tree_.path_to_leaf(leaf - leaves.begin()),
+           std::make_exception_ptr(std::runtime_error(
+               "this tensor was written while start_copy was reading it, so the copy may mix old "
+               "and new values. Write to it after get(), or copy a clone")));
+}
+
 void Copy::raise_any_error() {
+  raise_if_written();
   const std::exception_ptr error = transfer_->error();
   if (!error) {
     return;
@@ -167,7 +195,11 @@ void Copy::build() {
 }
 
 void Copy::hand_to(const DeviceStream& consumer, bool tracked) {
-  results().hand_to(consumer, !tracked && !handed_);  // Outputs never move twice.
+  try {
+    results().hand_to(consumer, !tracked && !handed_);  // Outputs never move twice.
+  } catch (const LeafFailure& failure) {
+    raise_at(tree_.path_to_leaf(failure.leaf()), failure.cause());
+  }
   if (consumer.stream != start_.stream) {
     for (const py::object& leaf : moved_) {
       call(hooks().use_on_current_stream, leaf, py::bool_(tracked));
@@ -177,6 +209,7 @@ void Copy::hand_to(const DeviceStream& consumer, bool tracked) {
 
 void Copy::send() {
   wait_for(transfer_, Phase::kSent);
+  release_sources(false);
 }
 
 bool Copy::ready() {
@@ -184,6 +217,9 @@ bool Copy::ready() {
   if (!transfer_->reached(Phase::kDone) || !std::ranges::all_of(moves_done_, &Event::done) ||
       (late_work_ && !late_work_->done())) {
     return false;
+  }
+  if (watch_) {
+    watch_->close();
   }
   raise_any_error();
   return true;
@@ -248,6 +284,7 @@ py::object Copy::get_after_late_work(const DeviceStream& consumer) {
 
 void Copy::write_to(py::handle out) {
   const py::object batch = take();
+  release_sources(false);
   result_ = write_out(batch, out, rebuild_for_, exclude_, start_);
   note_late_work(start_);
 }
@@ -263,7 +300,8 @@ void Copy::prepare() {
     await_handover();
     // A container's own code may note an address, which must then be the final one.
     const bool must_wait = tree_.has_late_work() && !start_.device->is_host();
-    if (!must_wait && (!tree_.has_custom_nodes() || start_.device->tracks_use())) {
+    const bool outputs_stay = !transfer_->scatters_at_hand_over() && start_.device->tracks_use();
+    if (!must_wait && (!tree_.has_custom_nodes() || outputs_stay)) {
       build();
     }
   } catch (const std::exception&) {
@@ -309,6 +347,7 @@ py::object Copy::take() {
   }
   build();
   taken_ = true;
+  carriers_ = results().take_held_carriers();
   results_.reset();
   moved_.clear();
   return std::move(result_);
@@ -323,6 +362,9 @@ bool Copy::release_sources(bool wait) {
     }
   } else if (transfer_->reads_sources()) {
     return false;
+  }
+  if (watch_) {
+    watch_->close();
   }
   // The sources' destructors may release the GIL, so the member is emptied first.
   const Sources released = std::exchange(sources_, {});

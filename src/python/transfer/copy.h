@@ -6,6 +6,7 @@
 #include "engine/transfer.h"
 #include "python/base/runtime.h"
 #include "python/base/spec.h"
+#include "python/transfer/write_watch.h"
 #include "python/walk/walk.h"
 
 namespace mtc {
@@ -39,6 +40,8 @@ class Copy : public OwnedByProcess {
   Copy(const Copy&) = delete;
   Copy& operator=(const Copy&) = delete;
 
+  // From now on, a write to a tensor that the copy is still reading makes it fail.
+  void watch_sources();
   // Does or waits for the CPU's part of the work.
   void send();
   bool ready();
@@ -61,6 +64,9 @@ class Copy : public OwnedByProcess {
   // Releases the sources once nothing reads them, and returns whether they are released.
   bool release_sources(bool wait);
 
+  // Follows take(). See Note [Scattering at the hand-over].
+  HeldCarriers take_carriers() { return std::move(carriers_); }
+
   // Shows the garbage collector the Python objects that the copy holds. No other method may be
   // running.
   int traverse(visitproc visit, void* arg) const;
@@ -78,6 +84,7 @@ class Copy : public OwnedByProcess {
  private:
   void require_own_process() const;
   void raise_any_error();
+  void raise_if_written();
   void await_values();
   Results& results();
   void build();
@@ -98,6 +105,9 @@ class Copy : public OwnedByProcess {
   c10::SmallVector<EventPtr, 1> moves_done_;
   std::shared_ptr<Transfer> transfer_;
   std::optional<Results> results_;
+  HeldCarriers carriers_;
+  // Null unless the copy reads tensors after start_copy() has returned.
+  std::shared_ptr<WriteWatch> watch_;
   py::object result_;
   StopwatchPtr stream_wait_;
   // This event follows the work that was queued in the caller's stream to complete the result.

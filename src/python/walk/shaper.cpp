@@ -76,8 +76,7 @@ void Shaper::add_cast(const ArrayView& array, c10::ScalarType dtype, bool row_ma
   const Placer::Job job{.first_item = carried_.size()};
   add_carried(array, array.dtype, packs(array, array.dtype), row_major);
   const Leaf& item = carried_[job.first_item];
-  add_made(dense_view(dtype, array.sizes, carried_.output_strides(item)),
-           packs(array, dtype) && !spec_->options.independent, job);
+  add_made(dense_view(dtype, array.sizes, carried_.output_strides(item)), packs(array, dtype), job);
 }
 
 void Shaper::add_padded(std::span<const ArrayView> items, c10::ScalarType dtype,

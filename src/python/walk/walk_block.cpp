@@ -57,8 +57,8 @@ void Walker::visit_from_block(const Cursor& cursor) {
     node.kind = kind;
     node.children = outline.children;
     node.object = std::move(object);
-    for (uint32_t child = 0; child < outline.children; ++child) {
-      visit_from_block(cursor);
+    for (size_t child = 0, parent = current_; child < outline.children; ++child) {
+      at_position(parent, child, [&] { visit_from_block(cursor); });
     }
   }
   named_ = above;

@@ -5,6 +5,22 @@
 #include "python/walk/walker.h"
 
 namespace mtc {
+namespace {
+
+// An item without values has no say in the dtype: `torch.tensor([])` is a float tensor.
+void give_empty_items_the_common_dtype(std::span<ArrayView> items) {
+  const auto is_empty = [](const ArrayView& item) { return std::ranges::count(item.sizes, 0) > 0; };
+  const auto with_values = std::ranges::find_if_not(items, is_empty);
+  for (ArrayView& item : items) {
+    if (is_empty(item)) {
+      const ArrayView& model = with_values == items.end() ? items.front() : *with_values;
+      item.dtype = model.dtype;
+      item.element_size = model.element_size;
+    }
+  }
+}
+
+}  // namespace
 
 std::optional<ArrayView> Walker::view_of_item(py::handle item) {
   if (Py_TYPE(item.ptr()) == tensor_type_ && is_plain(tensor_of(item.ptr()))) {
@@ -33,6 +49,7 @@ void Walker::visit_pad(const py::object& pad) {
           .push_back(py::reinterpret_borrow<py::object>(item));
     }
   }
+  give_empty_items_the_common_dtype(items);
   if (items.size() < tensors.size() || !Shaper::can_pad(items) ||
       route_of_host_array(items.front()) == Route::kOwnTo) {
     hand_off_ ? keep(pad.ptr()) : pad_plainly(tensors, style);

@@ -70,13 +70,16 @@ void Walker::require_unchanged(bool unchanged) {
 void Walker::visit_items(PyObject* container, const py::object& items, py::handle keys) {
   constexpr Py_ssize_t kLookAhead = 8;
   const Py_ssize_t count = Py_SIZE(items.ptr());
+  const size_t node = current_;
   enter(container, count);
   for (Py_ssize_t index = 0, ahead = 0; index < count; ++index) {
     for (; ahead < std::min(index + kLookAhead, count); ++ahead) {
       __builtin_prefetch(PySequence_Fast_GET_ITEM(items.ptr(), ahead));
     }
-    visit(PySequence_Fast_GET_ITEM(items.ptr(), index),
-          keys ? PyTuple_GET_ITEM(keys.ptr(), index) : nullptr);
+    at_position(node, index, [&] {
+      visit(PySequence_Fast_GET_ITEM(items.ptr(), index),
+            keys ? PyTuple_GET_ITEM(keys.ptr(), index) : nullptr);
+    });
     require_unchanged(Py_SIZE(items.ptr()) == count);
   }
   parents_.pop_back();
@@ -108,8 +111,9 @@ bool Walker::visit_record(const py::object& object, const Treatments::Entry& ent
     node.object = entry.type;
   }
   enter(object.ptr(), std::ssize(children));
-  for (const auto& [key, value] : children) {
-    visit(value.ptr(), key.ptr());
+  for (size_t index = 0, parent = current_; index < children.size(); ++index) {
+    at_position(parent, index,
+                [&] { visit(children[index].value.ptr(), children[index].key.ptr()); });
   }
   parents_.pop_back();
   return true;

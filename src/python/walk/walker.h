@@ -60,6 +60,9 @@ class Walker {
     } catch (const std::exception&) {
       raise_at(walk_.tree.path_to(current_), std::current_exception());
     }
+    if (reads_names_ && walk_.tally.packed + walk_.tally.large + walk_.tally.own_to > 0) {
+      spec_->casts.warn_of_unmatched();
+    }
     return std::move(walk_);
   }
 
@@ -95,6 +98,22 @@ class Walker {
 
   [[gnu::noinline]] void visit_named(PyObject* object, PyObject* key);
   void visit_node(PyObject* object, PyObject* key);
+
+  // Visits a child of the node `parent`. In a batch that is a list or a tuple, `dtype` can name the
+  // child by its position.
+  template <typename Visit>
+  void at_position(size_t parent, size_t position, Visit visit_child) {
+    if (parent != 0 || !reads_names_ || !is_sequence(walk_.tree[0].kind)) {
+      visit_child();
+      return;
+    }
+    named_ = spec_->casts.under(py::int_(position).ptr(), std::nullopt);
+    visit_child();
+    named_.reset();
+  }
+  static bool is_sequence(NodeKind kind) {
+    return kind == NodeKind::kList || kind == NodeKind::kTuple || kind == NodeKind::kNamedTuple;
+  }
 
   void visit_from_block(const Cursor& cursor);
   void pad_from_block(const Cursor& cursor, uint32_t count, const py::tuple& style);

@@ -1,0 +1,47 @@
+#include "engine/late_scatter.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "device/trace.h"
+#include "engine/copy_queue.h"
+#include "engine/request.h"
+
+namespace mtc {
+
+EventPtr scatter_late(std::span<const c10::Storage> outputs, const DeviceStream& where,
+                      BlockReserve* reserve) {
+  const TraceRange range("mtc_loader::scatter");
+  const auto visit = where.device->visit();
+  std::vector<int64_t> sizes(outputs.size());
+  std::ranges::transform(outputs, sizes.begin(), [](const c10::Storage& output) {
+    return output ? static_cast<int64_t>(output.nbytes()) : 0;
+  });
+  std::vector<c10::Storage> blocks = reserve != nullptr && reserve->pool().stream == where.stream
+                                         ? reserve->take(sizes, BlockReserve::Need::kAny)
+                                         : std::vector<c10::Storage>(sizes.size());
+  CopyQueue copies(where);
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    if (!outputs[index]) {
+      continue;
+    }
+    try {
+      if (!blocks[index]) {
+        blocks[index] = where.device->allocate(sizes[index], where.stream);
+      }
+    } catch (const std::exception&) {
+      throw LeafFailure(index);
+    }
+    copies.add(bytes_of(blocks[index]), bytes_of(outputs[index]), sizes[index]);
+  }
+  copies.flush();
+  EventPtr copied = where.device->record(where.stream);
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    if (outputs[index]) {
+      outputs[index].set_data_ptr_noswap(std::move(blocks[index].mutable_data_ptr()));
+    }
+  }
+  return copied;
+}
+
+}  // namespace mtc
