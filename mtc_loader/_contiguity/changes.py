@@ -1,6 +1,8 @@
 """Carries a function's changes to its copied arguments back to the caller's own."""
 
-from collections.abc import MutableMapping, MutableSequence
+import dataclasses
+from collections import UserDict, UserList, deque
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,15 +10,22 @@ import torch
 from .._compat.tensors import version_of
 
 
+def _is_record(value: Any) -> bool:
+    is_known = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
+    return is_known and hasattr(value, "__dict__")
+
+
 class Changes:
     """The stand-ins of one call, each with the object that it was made from."""
 
     def __init__(self, function: str) -> None:
         self._function = function
-        # By the stand-in's id. The two lists keep every stand-in alive.
+        # By the stand-in's id, which the Fixer keeps alive.
         self._originals: dict[int, Any] = {}
         self._tensors: list[tuple[str, torch.Tensor, int | None, object]] = []
-        self._containers: list[tuple[Any, Any, Any]] = []
+        # Each has the original, what its stand-in held at first, and the stand-in.
+        self._sequences: list[tuple[Any, list[Any], Any]] = []
+        self._mappings: list[tuple[Any, dict[Any, Any], Any]] = []
 
     def watch_tensor(self, path: str, original: torch.Tensor, copy: torch.Tensor) -> None:
         self._originals[id(copy)] = original
@@ -24,20 +33,20 @@ class Changes:
 
     def watch_container(self, original: Any, rebuilt: Any) -> None:
         self._originals[id(rebuilt)] = original
-        items = dict(rebuilt.items()) if isinstance(rebuilt, MutableMapping) else None
-        items = list(rebuilt) if isinstance(rebuilt, MutableSequence) else items  # type: ignore[assignment]
-        self._containers.append((rebuilt, items, dict(getattr(rebuilt, "__dict__", {}))))
+        if isinstance(rebuilt, (list, deque, UserList)):
+            self._sequences.append((original, list(rebuilt), rebuilt))
+        elif isinstance(rebuilt, (dict, UserDict)):
+            self._mappings.append((original, dict(rebuilt.items()), rebuilt))
+        elif _is_record(rebuilt):
+            self._mappings.append((vars(original), dict(vars(rebuilt)), vars(rebuilt)))
 
     def carry_back(self) -> None:
-        for rebuilt, items, attributes in self._containers:
-            original = self._originals[id(rebuilt)]
-            if isinstance(items, dict):
-                self._update(original, items, rebuilt)
-            elif items is not None and list(map(id, items)) != list(map(id, rebuilt)):
+        for original, items, rebuilt in self._sequences:
+            if list(map(id, items)) != list(map(id, rebuilt)):
                 original.clear()
                 original.extend(map(self._original_of, rebuilt))
-            if hasattr(rebuilt, "__dict__") and vars(rebuilt) is not rebuilt:
-                self._update(vars(original), attributes, vars(rebuilt))
+        for original, entries, rebuilt in self._mappings:
+            self._update(original, entries, rebuilt)
         for path, copy, version, grad_fn in self._tensors:
             if version_of(copy) != version:
                 self._write(path, copy, is_recorded=copy.grad_fn is not grad_fn)

@@ -8,7 +8,7 @@ import torch
 
 from .._devices import CPU
 from . import rivals, workloads
-from .table import OURS, Table
+from .table import OURS, VIEWS, Table
 from .timing import Bench
 
 
@@ -29,10 +29,13 @@ def _checked_race(
 
 def uploads(bench: Bench) -> Iterator[Table]:
     device = bench.device
-    table = Table(f"CPU to {device}, {torch.get_num_threads()} torch threads", "ms", {}, ("wire",))
+    table = Table(
+        f"CPU to {device}, {torch.get_num_threads()} torch threads", "ms", {}, (VIEWS, "wire")
+    )
     for name in bench.workloads:
         batches = rotation(name)
         movers = rivals.movers(device) | rivals.through_tensordict(device, batches[0])
+        movers[VIEWS] = rivals.ours(device, independent_outputs=False)
         if device.type == "cuda":
             movers["wire"] = rivals.wire(batches[0], device, upward=True)
         table.rows[name] = _checked_race(bench, movers, batches, device)
@@ -40,10 +43,11 @@ def uploads(bench: Bench) -> Iterator[Table]:
 
 
 def downloads(bench: Bench) -> Iterator[Table]:
-    table = Table("GPU to CPU", "ms", limits=("wire",))
+    table = Table("GPU to CPU", "ms", limits=(VIEWS, "wire"))
     for name in ("meta", "images"):
         batches = rivals.plain_to(bench.device)(rotation(name))
         movers = rivals.movers(CPU) | {"wire": rivals.wire(batches[0], bench.device, upward=False)}
+        movers[VIEWS] = rivals.ours(CPU, independent_outputs=False)
         table.rows[name] = _checked_race(bench, movers, batches, CPU)
     yield table
 
@@ -70,8 +74,6 @@ def structures(bench: Bench) -> Iterator[Table]:
     table.rows["1 tensor, 100,000 strings"] = _checked_race(
         bench, movers, rotation("strings"), device
     )
-    movers[OURS] = rivals.ours(device, independent_outputs=True)
-    table.rows["meta, independent_outputs"] = _checked_race(bench, movers, rotation("meta"), device)
     yield table
 
 
@@ -95,7 +97,7 @@ def options(bench: Bench) -> Iterator[Table]:
         "use_pinned_staging": False,
         "pack_cpu_tensors": False,
         "use_background_thread": False,
-        "independent_outputs": True,
+        "independent_outputs": False,
     }
     movers = {"defaults": rivals.ours(bench.device)}
     for option, value in changes.items():

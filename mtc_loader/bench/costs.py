@@ -42,12 +42,12 @@ def latency(bench: Bench) -> Iterator[Table]:
             del result
         return 1000 * statistics.median(times)
 
-    independent = rivals.ours(bench.device, independent_outputs=True)
+    views = rivals.ours(bench.device, independent_outputs=False)
     waiting = {name: move for name, move in movers.items() if "non_blocking" not in name}
     table.rows["get() behind 50 ms of kernels"] = {
         name: behind_kernels(move) for name, move in waiting.items()
     }
-    table.rows["the same, independent_outputs"] = {OURS: behind_kernels(independent)}
+    table.rows["the same, with views"] = {OURS: behind_kernels(views)}
 
     times = []
     prefetched = iter(Prefetcher(itertools.cycle(batches), bench.device, depth=2))

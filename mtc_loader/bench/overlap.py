@@ -26,6 +26,7 @@ def steps(bench: Bench) -> Iterator[Table]:
     for name, milliseconds in (("images", 30), ("meta", 5)):
         row = f"{name} from {_WORKERS} workers, {milliseconds} ms step"
         table.rows[row] = _from_workers(bench, name, milliseconds)
+    table.rows["the same, with views"] = _from_workers(bench, "meta", 5, independent_outputs=False)
     batches = rotation("detection")
 
     def slow() -> Iterator[Any]:
@@ -45,9 +46,9 @@ def steps(bench: Bench) -> Iterator[Table]:
     yield memory
 
 
-def _from_workers(bench: Bench, name: str, milliseconds: float) -> dict[str, float]:
+def _from_workers(bench: Bench, name: str, milliseconds: float, **options: Any) -> dict[str, float]:
     """The warm-up of each turn uses up what the workers have made during the other's turn."""
-    with Prefetcher(loader_of(name, _WORKERS, gpu=True), bench.device) as prefetcher:
+    with Prefetcher(loader_of(name, _WORKERS, gpu=True), bench.device, **options) as prefetcher:
         ours = iter(prefetcher)
         return _race(bench, {OURS: lambda: ours}, name, milliseconds, warm_up=2 * _WORKERS)
 

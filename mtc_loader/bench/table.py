@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 OURS = "mtc_loader"
+VIEWS = "mtc_loader, views"
 RESIDENT = "already on the GPU"
 
 

@@ -30,7 +30,6 @@ class Sender {
   // The rest is for after finish().
   bool done() const;
   void make_wait(const DeviceStream& consumer) const;
-  // In the caller's stream: what follows all of the copies. Null if there were none.
   // Waits without events, for when a query has failed.
   void drain() const noexcept;
   // Whether a GPU reads the sources themselves, and not a staged copy.
