@@ -72,23 +72,33 @@ def _gpu(index: int) -> torch.device:
 
 @functools.cache
 def _keep_garbage_from_children() -> None:
-    """Freeing an output records a CUDA event, which aborts a forked child such as a worker.
+    """Keeps a forked child from collecting the GPU batches that it inherits.
 
-    So a child freezes what it inherits. Other libraries' hooks run in the child before ours, and
-    could start a collection, so the collector is off during the fork.
+    Freeing one records a CUDA event, which aborts a child such as a worker. So the child freezes
+    its heap. Other libraries' hooks run before ours there, so the collector is off during the fork.
     """
-    forking = threading.local()
+    forking_threads: set[int] = set()
+    was_enabled = False
 
     def pause() -> None:
-        forking.was_enabled = gc.isenabled()
+        nonlocal was_enabled
+        was_enabled = gc.isenabled() or (bool(forking_threads) and was_enabled)
+        forking_threads.add(threading.get_ident())
         gc.disable()
 
-    def resume() -> None:
-        if getattr(forking, "was_enabled", False):
+    def resume_in_parent() -> None:
+        forking_threads.discard(threading.get_ident())
+        if was_enabled and not forking_threads:
             gc.enable()
 
-    os.register_at_fork(after_in_child=gc.freeze)
-    os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=resume)
+    def resume_in_child() -> None:
+        gc.freeze()
+        forking_threads.clear()
+        resume_in_parent()
+
+    os.register_at_fork(
+        before=pause, after_in_parent=resume_in_parent, after_in_child=resume_in_child
+    )
 
 
 def cuda_is_usable(device: torch.device) -> bool:

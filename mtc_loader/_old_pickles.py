@@ -24,7 +24,7 @@ class _CopyOptions(NamedTuple):
 
 
 class _Settings(Mapping[str, Any]):
-    """Reads as the dict that has replaced it."""
+    """The settings object of an old pickle, which reads like today's dict of settings."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._values = {name: value for name, value in state.items() if name != "options"}

@@ -15,7 +15,7 @@ __all__ = ["PrefetchCallback"]
 
 
 def _callback_base() -> type:
-    """Each package's Trainer accepts only its own Callback, so ours is all that are installed."""
+    """A class that inherits each installed package's Callback, as a Trainer takes only its own."""
     packages = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
     bases = tuple(
         importlib.import_module(module).Callback

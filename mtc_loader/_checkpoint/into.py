@@ -138,7 +138,7 @@ def _choose(
             or (stored := homes[id(saved)].find(saved)) is None
         ):
             continue
-        # PyTorch refuses to write this one, and a wrong shape under any of the names.
+        # An inference tensor or a wrong shape is left to load_state_dict(), which refuses it.
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
             continue
         if any(getattr(state[name], "shape", None) != place.shape for name in others):

@@ -26,7 +26,9 @@ class TorchdataAdapter(Adapter):
         return None if name is None else (source.root, name)
 
     def repositions_at_iter(self, source: object) -> bool:
-        return type(source) is loaded(_NODES, "Loader")
+        stock, methods = loaded(_NODES, "Loader"), ("__iter__", "load_state_dict", "state_dict")
+        is_loader = stock is not None and isinstance(source, stock)
+        return is_loader and all(getattr(type(source), x) is getattr(stock, x) for x in methods)
 
     def loaders_inside(self, source: Any) -> list[Any]:
         base, loader = loaded(_NODES, "BaseNode"), loaded(_NODES, "Loader")

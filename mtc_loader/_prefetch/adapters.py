@@ -47,7 +47,7 @@ class Adapter:
         return False
 
     def get_ready(self, holder: object, rules: FrameworkRules | None) -> None:
-        """Is called as a prefetcher around a DataLoader is made. `holder` lives as long as that."""
+        """Is called as a prefetcher around a DataLoader is made. Patches may last with `holder`."""
 
     def before_iter(self, holder: object, loader: object) -> bool:
         """Is called by `iter()` of the user's prefetcher around a DataLoader. It may warn or raise.

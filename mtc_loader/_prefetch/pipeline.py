@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import math
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from time import perf_counter
@@ -14,7 +16,7 @@ from .._containers import FrameworkRules
 from .._devices import resolve_device
 from .._extension import _C
 from .._options import Settings
-from .ahead import DroppedBatches, ReadAheadPass, Snapshot, join_readers_of, passes_over
+from .ahead import LostBatchWarning, ReadAheadPass, Snapshot, join_readers_of, passes_over
 from .passes import PassIterator, PassReference
 from .queues import attach, new_queue
 from .read_plan import ReadPlan, plan_for
@@ -32,6 +34,12 @@ _UNPACKED = (
     "For workers that start earlier, make the loader with collate_fn=packed_collate(...) and "
     "pin_memory=False. For tensors inside a class of yours, call register_container() on import."
 )
+_JOIN_SECONDS = 10.0
+_STILL_READING = (
+    "The thread that read this source ahead of an earlier loop is still blocked in it. If the "
+    "source's iterators share one position, this loop may miss an item. To read on demand, remove "
+    "depth and background."
+)
 
 
 class _WatchedIterator(PassIterator):
@@ -43,6 +51,8 @@ class _WatchedIterator(PassIterator):
 
 
 class Pipeline:
+    """Begins a prefetcher's passes, and keeps what they share."""
+
     def __init__(
         self,
         iterable: Iterable[Any],
@@ -61,7 +71,7 @@ class Pipeline:
         self.is_inner = rules is not None
         #: The loops of a framework's loader that this prefetcher stands inside.
         self.outer_loops: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-        self._dropped = DroppedBatches(self.source)
+        self._dropped = LostBatchWarning(self.source)
         # The queues of the passes that are read on demand. Only their iterators keep them alive.
         self._queues: set[weakref.ref[_C.BatchQueue]] = set()
         # The open passes that read ahead, or that keep their iterator for the next loop.
@@ -159,7 +169,10 @@ class Pipeline:
             latest.go_on()
             return self._iterator_of(latest.queue, reference)
         self._dropped.warn(any(each.holds_batches for each in others))
-        join_readers_of(source.iterable)
+        # Any other source may or may not give each iterator a position of its own.
+        has_one_position = source.is_stateful or isinstance(source.iterable, Iterator)
+        if not join_readers_of(source.iterable, math.inf if has_one_position else _JOIN_SECONDS):
+            warnings.warn(_STILL_READING, stacklevel=4)
         iterator = source.start()
         # An iterator that is handed out twice has one position, so it gets one pass.
         if latest is not None and latest.is_open and latest.iterator is iterator:

@@ -126,7 +126,7 @@ class Prefetcher(Generic[T_co]):
         if self.__inner is not None and (wrapping := wrapping_of(source)):
             batches = iterate_around(source, wrapping, self.__inner)
             pipeline.outer_loops.add(batches)
-            # Unlike a generator, a map goes on after an error.
+            # A map, unlike a generator, goes on after `transform` or `out` has raised an error.
             finish = last_steps(resolve_device(pipeline.device), self.__settings)
             return batches if finish is None else map(finish, batches)
         loader = None if pipeline.is_inner else _loader_in(source)

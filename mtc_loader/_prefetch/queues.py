@@ -1,4 +1,4 @@
-"""Connects the queue in C++ to one iterator of a source, by the route that the read plan names."""
+"""Connects the queue in C++ to one iterator of a source, by the form that the read plan names."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,8 +11,8 @@ from .. import _compat
 from .._copy import last_steps
 from .._devices import cuda_is_usable, prepare_to_pin
 from .._extension import _C
-from .._workers import PacketOrder, guard_packets
-from .read_plan import ReadPlan, Route
+from .._workers import PacketRequest, guard_packets
+from .read_plan import BatchForm, ReadPlan
 from .source import Source
 from .tables import Table
 
@@ -42,11 +42,11 @@ def attach(queue: _C.BatchQueue, source: Source, iterator: Iterator[Any], plan: 
     pin = _compat.dataloader.take_over_pinning(iterator) if skips_pinning else None
     pulled = source.with_late_workers(iterator)
     asker: object = None
-    if plan.route is Route.TABLE:
+    if plan.form is BatchForm.TABLE:
         asker = table = Table(iterator)
         pulled = table.batches(iterator) if type(source.iterable) is DataLoader else iterator
-    elif plan.route is Route.PACKETS:
-        asker = PacketOrder.of(source.loader, settings)
+    elif plan.form is BatchForm.PACKETS:
+        asker = PacketRequest.of(source.loader, settings)
         guard_packets(iterator)
         if pins and device.type == "cpu":
             prepare_to_pin()
@@ -57,9 +57,9 @@ def attach(queue: _C.BatchQueue, source: Source, iterator: Iterator[Any], plan: 
         pin_objects=None if pin is None or asker else partial(_pin_objects, pin),
         pin_slot=lambda packet: packet.channel.pin(packet.slot, spec),
         uses_cuda=torch.cuda.is_initialized,
-        from_workers=plan.route in (Route.WORKERS, Route.PACKETS),
+        from_workers=plan.form in (BatchForm.WORKERS, BatchForm.PACKETS),
         # The loader's own pinning or collating would let the step write to the dataset at once.
-        stages_at_once=pin is not None or plan.route is Route.TABLE,
+        stages_at_once=pin is not None or plan.form is BatchForm.TABLE,
         uploads=plan.uploads,
         workers=source.loader.num_workers if plan.uploads else 0,
         in_order=bool(getattr(source.loader, "in_order", True)),

@@ -19,7 +19,7 @@ from .source import Source
 from .tables import is_table
 
 
-class Route(enum.Enum):
+class BatchForm(enum.Enum):
     """The form in which the source's iterator gives its batches."""
 
     BATCHES = "Ordinary batches, in memory that the program may write to again."
@@ -30,7 +30,7 @@ class Route(enum.Enum):
 
 @dataclass(frozen=True)
 class ReadPlan:
-    route: Route
+    form: BatchForm
     #: The sentence that `stats()` prints.
     reason: str
     #: By how many batches the source's own code may run early.
@@ -47,10 +47,10 @@ class ReadPlan:
 
 def plan_for(source: Source, iterator: object, was_repositioned: bool = False) -> ReadPlan:
     """`was_repositioned` says that the source has been repositioned since it gave this iterator."""
-    route, settings = _route_of(source, iterator), source.settings
+    form, settings = _form_of(source, iterator), source.settings
     depth, background = settings["depth"] or USUAL_DEPTH, settings["background"]
     if source.has_worker_processes:
-        return _plan_for_workers(source, route, depth)
+        return _plan_for_workers(source, form, depth)
     # A dataset may hold handles that are bound to a thread. A collective in the source must keep
     # its order among the step's. A list has no code to run, so a thread would only take the GIL.
     needs_background = source.is_loader or world_size() > 1
@@ -59,22 +59,22 @@ def plan_for(source: Source, iterator: object, was_repositioned: bool = False) -
     if not background and (in_trainer or settings["depth"] is None):
         suffices = not in_trainer and (is_list or (background is None and not needs_background))
         option = f"depth={USUAL_DEPTH}" if suffices else "background=True"
-        return ReadPlan(route, "The source is read on demand.", untried_options=(option,))
+        return ReadPlan(form, "The source is read on demand.", untried_options=(option,))
     if was_repositioned and not source.is_plain_iterator:
         return ReadPlan(
-            route,
+            form,
             "The loop is read on demand, because its source was repositioned in the middle of it. "
-            "Do that before you call iter().",
+            "Call load_state_dict(), reset() or seek() before iter().",
         )
     limit = _batches_before_last_draw(source)
     if limit == 0:
         return ReadPlan(
-            route, "The source is read on demand, because its sampler's generator could be shared."
+            form, "The source is read on demand, because its sampler's generator could be shared."
         )
     on_thread = not (needs_background or is_list) if background is None else background
     thread = "a thread of ours" if on_thread else "your thread"
     return ReadPlan(
-        route,
+        form,
         f"The source is read up to {depth} ahead, on {thread}.",
         lead=depth,
         limit=limit,
@@ -83,28 +83,28 @@ def plan_for(source: Source, iterator: object, was_repositioned: bool = False) -
     )
 
 
-def _plan_for_workers(source: Source, route: Route, depth: int) -> ReadPlan:
+def _plan_for_workers(source: Source, form: BatchForm, depth: int) -> ReadPlan:
     # Pinned results come from another allocator than the memory of an early upload.
-    uploads_early = route is Route.PACKETS and not (source.pins and source.device.type == "cpu")
+    uploads_early = form is BatchForm.PACKETS and not (source.pins and source.device.type == "cpu")
     reason = "The loader is asked for each batch when the loop asks"
     if uploads_early:
         reason += f", and up to {depth} that its workers have finished are uploaded ahead"
     return ReadPlan(
-        route,
+        form,
         f"{reason}.",
         uploads=depth if uploads_early else 0,
         untried_options=() if source.has_persistent_workers else ("persistent_workers=True",),
     )
 
 
-def _route_of(source: Source, iterator: object) -> Route:
+def _form_of(source: Source, iterator: object) -> BatchForm:
     kind = source.device.type
     if source.passes_workers_on(iterator):
         packs = source.settings["pack_in_workers"] and kind in ("cpu", "cuda")
-        return Route.PACKETS if packs else Route.WORKERS
+        return BatchForm.PACKETS if packs else BatchForm.WORKERS
     gathers = kind == "cuda" or (kind == "cpu" and not source.pins)
     is_gathered = gathers and source.is_loader and _compat.dataloader.hands_on_unread(iterator)
-    return Route.TABLE if is_gathered and is_table(iterator) else Route.BATCHES
+    return BatchForm.TABLE if is_gathered and is_table(iterator) else BatchForm.BATCHES
 
 
 def _batches_before_last_draw(source: Source) -> float:

@@ -49,7 +49,7 @@ def _agrees(rows: int, samples: int, size: int, drop_last: bool, shares_generato
         return seen
 
     runs: list[memoryview | None] = []
-    # Without a run, the stand-ins were not in use, as inside torch.func's transforms.
+    # If take() never gave any rows, as inside torch.func, the trial has proved nothing.
     return epoch(is_ours=True) == epoch(is_ours=False) and any(runs)
 
 

@@ -85,10 +85,11 @@ class Source:
         return _pins(self.loader)
 
     def length_of_iterator(self) -> int:
-        """`list()` asks any iterator for this, so the source is asked only where PyTorch's is."""
-        if not self.is_loader or isinstance(self.loader.dataset, IterableDataset):
-            raise TypeError("only the iterator of a DataLoader with indices has a len()")
-        return len(self.iterable)
+        """The `len()` of our iterator. Only a DataLoader with indices has one, as in PyTorch."""
+        if self.is_loader and not isinstance(self.loader.dataset, IterableDataset):
+            with contextlib.suppress(NotImplementedError):
+                return len(self.iterable)
+        raise TypeError("only the iterator of a DataLoader with indices has a len()")
 
     def passes_workers_on(self, iterator: object) -> bool:
         """Whether only PyTorch's code and ours sees a worker's batch before `iterator` gives it."""

@@ -18,7 +18,7 @@ from .. import _compat
 from .._extension import _C
 from .shuffles import Shuffle, agrees_with_torch
 
-# What gathering does in their place.
+# Gathering skips these methods, so it is used only while nobody has patched them.
 _SKIPPED_METHODS = (
     (TensorDataset, "__getitem__"),
     (Subset, "__getitem__"),

@@ -4,12 +4,12 @@ from .channel import Channel, open_channel
 from .collate import PackedCollate, packed_collate
 from .joining import join_running_workers
 from .launching import can_pack, packing_workers, starts_processes
-from .messages import PacketOrder, guard_packets
+from .messages import PacketRequest, guard_packets
 
 __all__ = [
     "Channel",
     "PackedCollate",
-    "PacketOrder",
+    "PacketRequest",
     "can_pack",
     "guard_packets",
     "join_running_workers",

@@ -97,7 +97,7 @@ class PackedCollate:
 
 
 def note_loader(collate_fn: PackedCollate, loader: object) -> None:
-    """Lets a prefetcher of the loader order the packets that this function makes."""
+    """Lets a prefetcher of the loader request the packets that this function makes."""
     if (channel := vars(collate_fn)["_PackedCollate__channel"]) is not None:
         channel.loader_ids.add(id(loader))
 

@@ -1,7 +1,7 @@
 """What a worker puts into its queue in place of a batch.
 
 A message unpickles as the batch. So whatever reads the loader sees ordinary CPU batches, unless it
-is a prefetcher's queue that has ordered packets, which leave the batch in its slot.
+is a prefetcher's queue that has requested packets, which leave the batch in its slot.
 """
 
 import pickle
@@ -20,15 +20,15 @@ from .pickling import dumps
 from .stacking import Holes
 
 
-class PacketOrder(NamedTuple):
+class PacketRequest(NamedTuple):
     """A queue's request for packets, from this loader's workers and with this selection."""
 
     loader_id: int
     selection: Selection
 
     @staticmethod
-    def of(loader: object, settings: Settings) -> "PacketOrder":
-        return PacketOrder(id(loader), Selection.of(settings))
+    def of(loader: object, settings: Settings) -> "PacketRequest":
+        return PacketRequest(id(loader), Selection.of(settings))
 
     def covers(self, channel: Channel) -> bool:
         return self.selection == channel.selection and self.loader_id in channel.loader_ids
@@ -51,7 +51,7 @@ def message_for(batch: Any, holes: Holes, channel: Channel, pin: bool, group: in
     """
     fallback = batch
     try:
-        # Only what comes with a block is pinned on arrival.
+        # With `pin`, a batch without arrays gets a slot too, as only packets are pinned later.
         slot, objects, places = channel.file.pack(batch, channel.pack_spec, holes.tensors, pin)
         if slot is not None:
             holes.fill(places)
@@ -74,14 +74,14 @@ def _receive(token: str, ticket: tuple[int, int], pickled: bytes, pin: bool) -> 
     objects = pickle.loads(pickled)
     packet = _C.Packet(channel, slot, objects, pin)
     is_relayed = channel.relays and threading.current_thread() in channel.relays
-    return packet if is_relayed else unless_ordered(packet)
+    return packet if is_relayed else unpack_unless_requested(packet)
 
 
-def unless_ordered(packet: Any) -> Any:
-    """A packet becomes its ordinary batch, unless this thread's asker has ordered it."""
-    order = _C.asker()
+def unpack_unless_requested(packet: Any) -> Any:
+    """A packet becomes its ordinary batch, unless this thread's asker has requested it."""
+    request = _C.asker()
     if type(packet) is not _C.Packet or (
-        type(order) is PacketOrder and order.covers(packet.channel)
+        type(request) is PacketRequest and request.covers(packet.channel)
     ):
         return packet
     if not packet.pin:
@@ -90,9 +90,8 @@ def unless_ordered(packet: Any) -> Any:
         prepare_to_pin()
         return _C.unpack_slot(packet.slot, packet.objects, default_spec(CPU, True, True), True)
     except Exception:
-        return (
-            _compat.dataloader.error_for_delivery()
-        )  # The loader goes on, as after its own pinning.
+        # The loader raises this error in the batch's place, and then goes on.
+        return _compat.dataloader.error_for_delivery()
 
 
 def _receive_unpacked(token: str, problem: str, batch: Any) -> Any:
@@ -101,8 +100,8 @@ def _receive_unpacked(token: str, problem: str, batch: Any) -> Any:
 
 
 def guard_packets(iterator: object) -> None:
-    """Keeps the iterator's packets from any reader that has not ordered them.
+    """Keeps the iterator's packets from any reader that has not requested them.
 
     A loader keeps a batch that arrives out of turn, and gives it to whoever asks next.
     """
-    _compat.dataloader.change_deliveries(iterator, unless_ordered)
+    _compat.dataloader.change_deliveries(iterator, unpack_unless_requested)

@@ -11,8 +11,8 @@ namespace mtc {
 
 // The oneTBB flow graph that runs large transfers. All of them share its nodes.
 //
-//   wait -> plan -> split -> route -> limiter -> take block -> stage -> send -> join -> finish
-//                     '-----> make tensors -------------------------------------^
+//   wait -> plan -> split -> route -> limiter -> take memory -> stage -> send -> join -> finish
+//                     '-----> make tensors --------------------------------------^
 //
 // `send` frees a place in the limiter, and hands `route` the transfer's next slice. No node throws
 // or takes the GIL. One exception would cancel the whole graph, so errors travel in the transfer.

@@ -19,7 +19,7 @@ class GraphThreads {
   GraphThreads& operator=(const GraphThreads&) = delete;
 
   int size() const;
-  // It has room for one thread besides these.
+  // The arena has room for one thread besides those of this class.
   tbb::task_arena& arena() { return arena_; }
 
  private:

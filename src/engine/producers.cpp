@@ -39,7 +39,7 @@ void Producers::capture_for_gpu_target(Request& request) {
     // Work on the device follows every copy, and runs on the lane that never waits.
     const bool lane_can_wait = leaf.flat && !request.device_work;
     filling |= busy;
-    gates_host_ |= busy && !lane_can_wait;
+    blocks_host_ |= busy && !lane_can_wait;
     leaf.origin = busy && lane_can_wait ? Origin::kFilling : Origin::kPinned;
     // Packing would mean that the CPU waits. The copy engine can wait in its place.
     leaf.packed &= leaf.origin != Origin::kFilling;
@@ -54,7 +54,7 @@ void Producers::capture_for_host_target(const Request& request, const DeviceStre
   const auto pinned = [&](const Leaf& leaf) { return is_pinned(leaf, *gpu.device); };
   if (!request.settled && std::ranges::any_of(request.leaves, on_host) &&
       !gpu.device->is_idle(gpu.stream) && std::ranges::any_of(request.leaves, pinned)) {
-    gates_host_ = true;
+    blocks_host_ = true;
     capture(gpu);
   }
 }
@@ -62,7 +62,7 @@ void Producers::capture_for_host_target(const Request& request, const DeviceStre
 void Producers::follow_set_aside(const Request& request) {
   follows_set_aside_ = true;
   // A copy to pageable memory holds its thread for as long as it waits.
-  gates_host_ |= !request.options.pinned_staging;
+  blocks_host_ |= !request.options.pinned_staging;
   for (const DeviceStream& gpu : request.gpus) {
     if (std::ranges::any_of(request.leaves, [&](const Leaf& leaf) { return holds(gpu, leaf); })) {
       capture(gpu);

@@ -18,7 +18,7 @@ class Producers {
   bool follows_set_aside() const { return follows_set_aside_; }
 
   // Whether the CPU has to read something that this work writes, and so must wait for it.
-  bool gates_host() const { return gates_host_; }
+  bool blocks_host() const { return blocks_host_; }
   bool finished() const;
 
   // Makes the device's ordered lane wait for its part of the work.
@@ -35,7 +35,7 @@ class Producers {
   void capture_for_host_target(const Request& request, const DeviceStream& gpu);
 
   c10::SmallVector<Pending, 1> pending_;
-  bool gates_host_ = false;
+  bool blocks_host_ = false;
   bool follows_set_aside_ = false;
 };
 

@@ -95,7 +95,7 @@ bool would_wait_for_gpu(const Request& request) {
 Transfer::Transfer(Request request, StagingPool& pool, int64_t room_aside)
     : request_(std::move(request)),
       producers_(request_),
-      plans_cheaply_(!producers_.gates_host() && is_cheap_to_plan(request_) &&
+      plans_cheaply_(!producers_.blocks_host() && is_cheap_to_plan(request_) &&
                      !would_wait_for_gpu(request_)),
       shares_(plans_cheaply_ ? shares_for(request_) : 1),
       way_(way_for(request_, plans_cheaply_, shares_)),
@@ -151,7 +151,7 @@ std::exception_ptr Transfer::error() const {
 }
 
 bool Transfer::producers_done() noexcept {
-  if (!producers_.gates_host()) {
+  if (!producers_.blocks_host()) {
     return true;
   }
   // The caller and the graph both ask. A query of one must not fail after the other has gone on.

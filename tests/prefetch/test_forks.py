@@ -100,3 +100,28 @@ def test_another_librarys_hook_in_the_child_does_not_collect_inherited_outputs()
         assert (os.wait()[1], gc.isenabled()) == (0, True)
     """
     run_script(script, "cuda:0")
+
+
+def test_the_collector_is_on_again_after_forks_on_two_threads_at_once():
+    script = """
+        from mtc_loader._devices import _keep_garbage_from_children
+        def meet():
+            if threading.current_thread() is other:
+                began.set()
+                ended.wait()
+        def fork():
+            if (child := os.fork()) == 0:
+                os._exit(0 if gc.isenabled() else 1)
+            statuses.append(os.waitpid(child, 0)[1])
+        began, ended, statuses = threading.Event(), threading.Event(), []
+        other = threading.Thread(target=fork)
+        os.register_at_fork(before=meet)
+        _keep_garbage_from_children()
+        other.start()
+        began.wait()
+        fork()
+        ended.set()
+        other.join()
+        assert (statuses, gc.isenabled()) == ([0, 0], True)
+    """
+    run_script(script)

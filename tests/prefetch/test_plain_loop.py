@@ -13,7 +13,7 @@ import torch.distributed as dist
 from support import as_is, library, numbered, numbers, readers, run_script
 from torch.utils.data import DataLoader, IterableDataset
 
-from mtc_loader import Prefetcher
+from mtc_loader import Pad, Prefetcher
 
 
 @pytest.mark.parametrize("options", [{}, {"background": False}, {"continues": True}], ids=str)
@@ -189,8 +189,8 @@ def test_rows_in_the_datasets_shared_memory_show_what_the_step_has_written(devic
         table = torch.zeros(6, 4).share_memory_()
         options = dict(collate_fn=rows_and_stack, multiprocessing_context="{start}")
         prefetcher = Prefetcher(DataLoader(table, num_workers=1, **options), device)
-        for step, (rows, stack) in enumerate(prefetcher):
-            assert rows[0].tolist() == [step] * 4
+        for step, (rows, padded, stack) in enumerate(prefetcher):
+            assert rows[0].tolist() == padded.values[0].tolist() == [step] * 4
             table += 1
         assert prefetcher.stats().worker_batches == 6  # The stack is the worker's own.
     """
@@ -198,4 +198,4 @@ def test_rows_in_the_datasets_shared_memory_show_what_the_step_has_written(devic
 
 
 def rows_and_stack(rows):
-    return rows, torch.utils.data.default_collate(rows)
+    return rows, Pad(rows), torch.utils.data.default_collate(rows)

@@ -3,8 +3,10 @@
 import dataclasses
 import gc
 import itertools
+import queue
 import sys
 import threading
+import warnings
 import weakref
 
 import pytest
@@ -85,6 +87,37 @@ def test_a_reader_that_was_left_behind_takes_nothing_from_the_next_loop(patience
     batches = iter(reading_ahead(source, "cpu", continues=False))
     assert not source.is_inside
     assert list(itertools.islice(batches, 3)) == [2, 3, 4]
+
+
+def test_a_new_source_at_the_address_of_a_blocked_one_does_not_wait_for_its_reader(patience):
+    class Episode:
+        def __iter__(self):
+            return iter(inbox.get, None)
+
+    patience(0)
+    inboxes = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for _ in range(8):
+            inboxes.append(inbox := queue.Queue())
+            inbox.put(1)
+            batches = iter(reading_ahead(Episode(), "cpu", continues=False))
+            assert next(batches) == 1
+            eventually(lambda held=batches.queue: held.is_in_source)
+            del batches
+            gc.collect()
+    for inbox in inboxes:
+        inbox.put(None)
+
+
+def test_a_loop_begins_with_a_warning_beside_a_reader_that_stays_blocked(patience, monkeypatch):
+    monkeypatch.setattr("mtc_loader._prefetch.pipeline._JOIN_SECONDS", 0)
+    patience(0)
+    source = Blocks()
+    blocked_loop(reading_ahead(source, "cpu", continues=False), source)
+    with pytest.warns(UserWarning, match="still blocked"):
+        iter(reading_ahead(source, "cpu", continues=False))
+    source.released.set()
 
 
 def test_a_break_waits_for_a_pull_that_ends_soon(patience):

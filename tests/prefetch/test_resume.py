@@ -257,11 +257,13 @@ def test_a_kept_generator_cannot_undo_a_seek_as_it_ends(background):
 
 
 @pytest.mark.filterwarnings("error:A Prefetcher had read ahead")
-def test_a_loader_of_nodes_keeps_its_loop_and_its_state_until_the_loop_after_a_load():
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_a_loader_of_nodes_keeps_its_loop_and_its_state_until_the_loop_after_a_load(is_subclass):
     nodes = pytest.importorskip("torchdata.nodes")
 
     def history(wrap):
-        loader = wrap(nodes.Loader(nodes.IterableWrapper(range(9))))
+        cls = type("Subclass", (nodes.Loader,), {}) if is_subclass else nodes.Loader
+        loader = wrap(cls(nodes.IterableWrapper(range(9))))
         start, batches = loader.state_dict(), iter(loader)
         taken = list(itertools.islice(batches, 3))
         loader.load_state_dict(start)

@@ -116,7 +116,7 @@ class LightningAdapter(Adapter):
         if was_guarded:
             return False
         if self._is_guarded():
-            return _may_have_a_trainer()  # A Trainer's trial would have begun unguarded.
+            return _may_have_a_trainer()  # This iter() may be a Trainer's unpatched trial.
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if distributed and lacks_sharding(loader):
             warnings.warn(f"If this Prefetcher feeds a Trainer: {_UNSHARDED}", stacklevel=3)

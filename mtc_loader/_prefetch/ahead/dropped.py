@@ -20,7 +20,7 @@ _DROPPED = (
 _SOURCES_WITH_DROPS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
-class DroppedBatches:
+class LostBatchWarning:
     """Remembers that one prefetcher has dropped batches, and warns of that once."""
 
     def __init__(self, source: Source) -> None:

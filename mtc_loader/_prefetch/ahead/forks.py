@@ -7,6 +7,7 @@ generators are safe even then.
 """
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -28,11 +29,12 @@ class Pulls:
     """What one reader's thread is doing."""
 
     queue: "weakref.ref[_C.BatchQueue]"
-    source_id: int
     thread: threading.Thread = field(default_factory=threading.current_thread)
     #: The thread holds this lock during a pull.
     lock: Any = field(default_factory=threading.Lock)
     began: float = 0.0
+    #: The user's source, during a pull.
+    iterable: object = None
 
     def is_wanted(self) -> bool:
         """Whether the queue still wants this thread, and has not told it to leave."""
@@ -52,8 +54,8 @@ _held = _Held()
 
 
 @contextlib.contextmanager
-def reading(queue: "weakref.ref[_C.BatchQueue]", source_id: int) -> Iterator[Pulls]:
-    pulls = Pulls(queue, source_id)
+def reading(queue: "weakref.ref[_C.BatchQueue]") -> Iterator[Pulls]:
+    pulls = Pulls(queue)
     _RUNNING.add(pulls)
     try:
         yield pulls
@@ -61,12 +63,16 @@ def reading(queue: "weakref.ref[_C.BatchQueue]", source_id: int) -> Iterator[Pul
         _RUNNING.discard(pulls)
 
 
-def join_readers_of(iterable: object) -> None:
-    """Waits for the threads that were left behind in this source."""
+def join_readers_of(iterable: object, seconds: float = math.inf) -> bool:
+    """Waits for the threads that were left behind in this source. Returns whether they ended."""
+    deadline = time.monotonic() + seconds
     for pulls in _RUNNING.copy():
-        if pulls.source_id == id(iterable) and not _is_mine(pulls):
+        if pulls.iterable is iterable and not _is_mine(pulls):
             while pulls in _RUNNING and not pulls.is_wanted():
+                if time.monotonic() > deadline:
+                    return False
                 pulls.thread.join(0.1)
+    return True
 
 
 def _is_mine(pulls: Pulls) -> bool:

@@ -16,7 +16,7 @@ from ..queues import attach, new_queue
 from ..read_plan import ReadPlan, plan_for
 from ..source import Source
 from .disposal import dispose
-from .dropped import DroppedBatches
+from .dropped import LostBatchWarning
 from .reader import Reader
 from .snapshots import Snapshot, StateSnapshots
 
@@ -41,7 +41,7 @@ class ReadAheadPass:
         self,
         source: Source,
         totals: _C.Totals,
-        dropped: DroppedBatches,
+        dropped: LostBatchWarning,
         iterator: Iterator[Any],
         plan: ReadPlan,
     ) -> None:
@@ -79,7 +79,7 @@ class ReadAheadPass:
 
     @property
     def can_go_on(self) -> bool:
-        """Whether the next loop can use this pass. A source may need `iter()` to reposition."""
+        """Whether the next loop can go on with this pass, without calling `iter(source)`."""
         is_in_place = not self._was_repositioned or self.source.is_plain_iterator
         return self.is_open and self._continues and is_in_place
 

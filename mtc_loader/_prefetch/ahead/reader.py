@@ -27,7 +27,7 @@ class Reader:
     def __init__(self, queue: _C.BatchQueue, source: Source) -> None:
         self._queue = weakref.ref(queue)
         self._wakeup = queue.readers_wakeup
-        self._source_id = id(source.iterable)
+        self._source = weakref.ref(source)
         self._device = source.device
         self._state = ThreadState(source.device)
         self._threads: list[threading.Thread] = []
@@ -60,7 +60,7 @@ class Reader:
         if not self._busy.acquire(blocking=False):
             return
         try:
-            with forks.reading(self._queue, self._source_id) as pulls:
+            with forks.reading(self._queue) as pulls:
                 self._state.run(lambda: self._read(pulls))
         except BaseException as error:
             if (queue := self._queue()) is not None:
@@ -76,12 +76,13 @@ class Reader:
 
     def _fill(self, pulls: forks.Pulls) -> bool:
         """Pulls until the queue is full, and returns whether the thread should stay."""
-        if (queue := self._queue()) is None:
+        if (queue := self._queue()) is None or (source := self._source()) is None:
             return False
         while queue.is_read_by_thread and queue.may_pull():
             with pulls.lock:
-                pulls.began = monotonic()
+                pulls.began, pulls.iterable = monotonic(), source.iterable
                 queue.pull(_add_note)
+                pulls.iterable = None
         return queue.is_read_by_thread and not queue.has_ended
 
 

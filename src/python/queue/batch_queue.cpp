@@ -213,7 +213,7 @@ py::object BatchQueue::deliver() {
   pass(front);
   totals_->add(*front);
   count_wait(delivered_at_ == kNever);
-  // Memory of the consumer's own stream is reused at once.
+  // A batch in the consumer's own stream frees its memory in order, so it counts as 0 bytes.
   limiter_.count_delivery(copy.in_callers_stream() ? 0 : copy.tally().bytes);
   return batch;
 }
@@ -222,7 +222,7 @@ py::object BatchQueue::take(QueuedBatch& front, const DeviceStream& consumer, bo
   if (!front.taken_on) {
     front.batch = front.copy->take();
     front.taken_on = consumer.stream;
-  } else if (front.taken_on != consumer.stream) {  // After an interrupt.
+  } else if (front.taken_on != consumer.stream) {  // An interrupted call has taken it.
     consumer.device->wait(consumer.stream, *consumer.device->record(*front.taken_on));
     use_on(front.batch, consumer, consumer.device->tracks_use());
   }
@@ -261,12 +261,12 @@ void BatchQueue::release_carriers() {
   }
 }
 
-void BatchQueue::count_wait(bool is_between_loops) {
+void BatchQueue::count_wait(bool is_start_or_end) {
   if (delivered_at_ != kNever) {
     totals_->consumer_seconds += seconds_between(delivered_at_, asked_at_);
   }
   delivered_at_ = Clock::now();
-  totals_->add_wait(seconds_between(asked_at_, delivered_at_), is_between_loops);
+  totals_->add_wait(seconds_between(asked_at_, delivered_at_), is_start_or_end);
 }
 
 void BatchQueue::read_ahead(size_t lead, double limit, bool on_thread) {
@@ -291,7 +291,7 @@ void BatchQueue::drop() {
   after_error_ = false;
   ended_ = false;
   const auto queued = std::exchange(queued_, {});
-  // What a pull is still reading comes from after this call.
+  // A pull that is still inside the source stays, as its batch is newer than this call.
   const bool has_read = pulling_ && (pulling_->is_read || mode_ == Mode::kClosed);
   const BatchPtr pulled = has_read ? std::exchange(pulling_, nullptr) : nullptr;
 }

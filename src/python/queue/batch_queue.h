@@ -100,7 +100,7 @@ class BatchQueue : public OwnedByProcess {
   py::object deliver();
   py::object take(QueuedBatch& front, const DeviceStream& consumer, bool& is_spent);
   void pass(const BatchPtr& front);
-  void count_wait(bool is_between_loops);
+  void count_wait(bool is_start_or_end);
 
   std::shared_ptr<Totals> totals_;
   Callbacks callbacks_;

@@ -4,7 +4,7 @@
 
 namespace mtc {
 
-// What the Python package reads ahead with: the mailbox, thread state and state copies.
+// Binds the queue, its totals, the reader's thread state and the copies of a source's state.
 void bind_queue(py::module_& module);
 
 }  // namespace mtc

@@ -8,7 +8,7 @@
 namespace mtc {
 
 // Keeps the host from running far ahead of a step that never synchronises. A batch's memory is
-// reused only once the GPU has run its step, so every batch of lead would hold one more.
+// reused only after the GPU has run its step, so each step of lead would keep one more batch.
 class HostLeadLimiter {
  public:
   HostLeadLimiter() = default;

@@ -36,9 +36,9 @@ struct QueuedBatch {
   py::object error;
   std::optional<c10::Stream> taken_on;
   double source_seconds = 0;
-  double start_seconds = 0;
+  double copy_start_seconds = 0;
   double state_seconds = 0;
-  // Totals describes these two.
+  // Totals explains pull_seconds and pull_cpu_seconds.
   double pull_seconds = 0;
   double pull_cpu_seconds = 0;
 };

@@ -25,7 +25,7 @@ bool can_upload_in_current_stream(Device& target, const Walk& walk) {
   }
   const auto visit = target.visit();
   const c10::Stream stream = target.current_stream();
-  // The other allocators and the pools of users need their outputs moved at delivery.
+  // An allocator that ignores recordStream needs the outputs copied at delivery.
   return target.is_idle(stream) && !target.is_capturing(stream) && target.tracks_use();
 }
 
@@ -78,7 +78,7 @@ void SourceIterator::start_copy(QueuedBatch& pulled, bool on_consumers_thread) {
       pulled.error = exception_of(std::current_exception());
     }
   }
-  pulled.start_seconds += seconds_between(began, Clock::now());
+  pulled.copy_start_seconds += seconds_between(began, Clock::now());
   if (pulled.copy && parts_.stages_at_once) {
     pulled.copy->send();
   }

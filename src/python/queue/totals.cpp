@@ -78,7 +78,7 @@ void Totals::add(QueuedBatch& batch) {
   own_to_leaves += tally.own_to;
   own_to_types.insert(tally.own_to_types.begin(), tally.own_to_types.end());
   source_seconds += batch.source_seconds;
-  staging_seconds += batch.start_seconds + copy.background_seconds();
+  staging_seconds += batch.copy_start_seconds + copy.background_seconds();
   state_seconds += batch.state_seconds;
   pull_seconds += batch.pull_seconds;
   pull_cpu_seconds += batch.pull_cpu_seconds;

@@ -35,9 +35,9 @@ class StreamWaits {
 struct Totals {
   // Counts a batch that has been delivered.
   void add(QueuedBatch& batch);
-  void add_wait(double seconds, bool is_between_loops) {
+  void add_wait(double seconds, bool is_start_or_end) {
     wait_seconds += seconds;
-    start_seconds += is_between_loops ? seconds : 0;
+    start_seconds += is_start_or_end ? seconds : 0;
   }
 
   int64_t batches = 0;

@@ -91,7 +91,7 @@ class Copy : public OwnedByProcess {
   void order_before(const DeviceStream& consumer);
   void note_late_work(const DeviceStream& consumer);
   py::object get_after_late_work(const DeviceStream& consumer);
-  // Without `tracked`, the outputs move, so the consumer's stream must be ordered after the copy.
+  // Without `tracked`, the outputs are copied again, so the consumer's stream must wait first.
   void hand_to(const DeviceStream& consumer, bool tracked);
 
   Tally tally_;

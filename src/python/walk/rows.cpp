@@ -28,7 +28,7 @@ bool is_plain_table(py::handle table, uint64_t last_row) {
          std::ranges::equal(tensor.strides(), row_major_strides(tensor.sizes()));
 }
 
-// An object that is no int gives a negative number.
+// Returns a negative number for an object that is no int.
 int64_t number_of(PyObject* row) {
   int overflow = 0;
   return PyLong_CheckExact(row) != 0 ? PyLong_AsLongLongAndOverflow(row, &overflow) : -1;

@@ -37,7 +37,7 @@ void Walker::visit_tensor(py::object owner) {
   PyObject* object = owner.ptr();
   const at::TensorBase& tensor = tensor_of(object);
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  // PyTorch sends a handle to such memory, so the batch shows what the step has written since.
+  // A worker leaves the dataset's shared memory unpacked, so the batch shows the step's writes.
   if (!is_plain(tensor) || (hand_off_ && is_in_foreign_shared_memory(tensor))) {
     leave_or_move(object, route_of_special(tensor));
     return;
@@ -141,7 +141,7 @@ bool Walker::note_plain_download(PyObject* object) {
 
 bool Walker::add_cast(const ArrayView& view, bool row_major) {
   const c10::ScalarType dtype = dtype_for(view.dtype);
-  // A worker's large tensor is uploaded early, as it is. Staging would narrow it only on demand.
+  // A worker's large tensor is cast on the GPU, since a cast on the CPU bars an early upload.
   const bool is_uploaded_whole = view.origin == Origin::kBlock &&
                                  spec_->destination.device.is_cuda() &&
                                  std::cmp_less_equal(c10::elementSize(dtype), view.element_size) &&

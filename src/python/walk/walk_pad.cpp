@@ -24,7 +24,9 @@ void give_empty_items_the_common_dtype(std::span<ArrayView> items) {
 
 std::optional<ArrayView> Walker::view_of_item(py::handle item) {
   if (Py_TYPE(item.ptr()) == tensor_type_ && is_plain(tensor_of(item.ptr()))) {
-    return view_of_tensor(tensor_of(item.ptr()));
+    const at::TensorBase& tensor = tensor_of(item.ptr());
+    const bool stays_shared = hand_off_ && is_in_foreign_shared_memory(tensor);
+    return stays_shared ? std::nullopt : std::optional(view_of_tensor(tensor));
   }
   const auto view =
       treatments_.of(Py_TYPE(item.ptr())).is_numpy ? view_of_numpy(item) : std::nullopt;
