@@ -2,6 +2,8 @@ import collections
 import dataclasses
 import inspect
 import logging
+import sys
+import types
 
 import pytest
 import torch
@@ -138,3 +140,79 @@ def test_copies_are_logged_counted_and_profiled(caplog):
 def test_a_bad_argument_is_named(call, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         call()
+
+
+WRITES = {
+    "operator": lambda x: x.add_(1),
+    "view": lambda x: x[0].fill_(5),
+    "out": lambda x: torch.add(x, 2, out=x),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_a_copy_reaches_the_caller(write, mode):
+    def run(decorate):
+        with mode():
+            base = torch.zeros(2, 3)
+            decorate(lambda batch: WRITES[write](batch["x"][0]))({"x": [base.t()]})
+        return base.tolist()
+
+    assert run(enforce_contiguity) == run(lambda function: function)
+
+
+def test_gradients_flow_through_a_write_that_is_carried_back():
+    def run(decorate):
+        weight = torch.ones(2, 3, requires_grad=True)
+        hidden = (weight * 2).t()
+        decorate(lambda x: x.mul_(3))(hidden)
+        decorate(torch.no_grad()(lambda x: x.add_(1)))(weight.t())
+        hidden.sum().backward()
+        return weight.tolist(), weight.grad.tolist()
+
+    assert run(enforce_contiguity) == run(lambda function: function)
+
+
+def test_an_argument_that_is_only_read_is_not_written():
+    expanded = torch.ones(1, 3).expand(2, 3)
+    assert enforce_contiguity(lambda x: x.view(-1).sum())(expanded) == 6
+    assert expanded._version == 0
+
+
+def test_changes_to_a_rebuilt_container_reach_the_caller_even_after_an_error():
+    @enforce_contiguity
+    def change(batch, same):
+        assert same is batch
+        batch["loss"], batch["alias"] = 1, batch["items"]
+        del batch["old"]
+        batch["items"].reverse()
+        batch["record"].note = "seen"
+        raise KeyError
+
+    strided = torch.zeros(2, 3).t()
+    items, record = [strided, 7], types.SimpleNamespace(x=strided)
+    batch = {"old": 0, "items": items, "record": record}
+    with pytest.raises(KeyError):
+        change(batch, batch)
+    assert list(batch) == ["items", "record", "loss", "alias"]
+    assert batch["items"] is batch["alias"] is items
+    assert (items[0], items[1] is strided, record.x is strided, record.note) == (
+        7,
+        True,
+        True,
+        "seen",
+    )
+
+
+def test_a_change_of_a_copys_shape_is_an_error():
+    with pytest.raises(RuntimeError, match="changed the shape of x in place"):
+        enforce_contiguity(lambda x: x.unsqueeze_(0))(torch.zeros(2, 3).t())
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="needs lazy annotations")
+def test_an_annotation_may_name_what_is_not_defined():
+    @enforce_contiguity
+    def flat(x: Undefined):  # noqa: F821
+        return x.view(-1)
+
+    assert len(flat(torch.zeros(2, 3).t())) == 6

@@ -1,5 +1,6 @@
 """`dtype=` gives the bits of `leaf.to(device).to(dtype)`."""
 
+import collections
 import itertools
 import pickle
 from dataclasses import dataclass
@@ -229,3 +230,39 @@ def test_widened_batches_outlast_a_stalled_consumer():
         stall(milliseconds=10)
         sums += [leaf.mean() for leaf in batch]
     assert [x.item() for x in sums] == [k for k, _ in itertools.product(range(12), range(2))]
+
+
+Pair = collections.namedtuple("Pair", "images weights")
+
+
+@pytest.mark.parametrize("kind", [list, tuple, lambda items: Pair(*items)])
+def test_an_integer_names_a_position_in_the_batch_itself_and_in_nothing_deeper(device, way, kind):
+    batch = kind([[torch.rand(2), torch.rand(2)], [torch.rand(2), torch.rand(2)]])
+    results = send(batch, device, way, dtype={0: torch.float16})
+    assert [[x.dtype for x in part] for part in results] == [
+        [torch.float16] * 2,
+        [torch.float32] * 2,
+    ]
+
+
+def test_a_key_that_matches_nothing_is_warned_of_once(device, way, recwarn):
+    batch, casts = (
+        {"images": torch.rand(2)},
+        {"images": torch.half, f"imgs {way} {device}": torch.half},
+    )
+    casts[torch.float64] = torch.float32  # A dtype that is absent is no mistake.
+    prefetcher = Prefetcher(
+        worker_loader([batch] * 2) if way == "worker" else [batch] * 2, device, dtype=casts
+    )
+    for _ in range(2):
+        start_copy(batch, device, dtype=casts).get() if way == "start_copy" else list(prefetcher)
+    (said,) = [str(each.message) for each in recwarn if "dtype" in str(each.message)]
+    assert f": 'imgs {way} {device}'." in said
+
+
+@pytest.mark.parametrize("value", [torch.channels_last, "false", 2, [True]], ids=str)
+def test_a_flag_that_is_no_truth_value_is_refused(value):
+    with pytest.raises(TypeError, match="contiguous must be True or False"):
+        Prefetcher([], "cpu", contiguous=value)
+    with pytest.raises(TypeError, match="use_background_thread must be True or False"):
+        start_copy([], "cpu", use_background_thread=value)

@@ -1,128 +1,180 @@
-"""What the packing options do, and what packed outputs do and do not share."""
+"""With default options, an output behaves like the result of `.to(device, copy=True)`."""
 
+import copy
 import io
+import pickle
 
 import numpy as np
 import pytest
 import torch
-from support import KIB, MIB, assert_same, by_to, send, send_counting, storage_of
+from support import MIB, assert_same, by_to, eventually, run_script, send, stall, worker_loader
+from torch.utils.data import DataLoader
 
-from mtc_loader import Prefetcher, start_copy
+from mtc_loader import Prefetcher, packed_collate, register_container, start_copy
 
-
-def small_batch():
-    dtypes = (torch.float32, torch.int64, torch.bool, torch.complex128)
-    return [torch.ones(size, dtype=dtype) for size in (1, 7, 33) for dtype in dtypes]
+SECRET = b"another sample's bytes"
 
 
-def test_small_tensors_share_one_buffer_for_each_dtype_and_large_ones_own_theirs(device):
-    batch = [*small_batch(), torch.ones(256 * KIB, dtype=torch.bool), torch.ones(64 * KIB + 1)]
-    results, stats = send_counting(batch, device)
-    assert (stats.packed_tensors, stats.large_tensors, stats.own_to_leaves) == (13, 1, 0)
-    assert len({storage_of(result) for result in results[:-1]}) == 4
-    assert results[-1].untyped_storage().nbytes() == batch[-1].nbytes
+def many(seed=0, count=200):
+    """Enough small tensors for the reserve, in sizes that it has and that it has not."""
+    sizes = [(seed + 37 * index) % 300 for index in range(count)] + [0, 5000, 0]
+    dtypes = [torch.float32, torch.int64, torch.uint8]
+    return [torch.full((n,), seed + k % 99).to(dtypes[k % 3]) for k, n in enumerate(sizes)]
 
 
-@pytest.mark.parametrize("option", [{"pack_cpu_tensors": False}, {"independent_outputs": True}])
-@pytest.mark.parametrize("way", ["prefetcher", "worker"])
-def test_outputs_can_own_their_memory(device, option, way):
-    batch = [*small_batch(), *(torch.rand(size) for size in range(1, 60_000, 300))]
-    results = send(batch, device, way, **option)
-    assert_same(results, by_to(batch, device))
-    assert [r.untyped_storage().nbytes() for r in results] == [t.nbytes for t in batch]
+@pytest.fixture(params=["numpy", "prefetcher", "ahead", "worker", "packed_collate", "download"])
+def move(request, device):
+    """Each way in which small tensors travel together."""
+    if request.param == "download" and device.type == "cpu":
+        pytest.skip("needs a CUDA device")
+    return {
+        "numpy": lambda batch: start_copy([x.numpy() for x in batch], device).get(),
+        "prefetcher": lambda batch: send(batch, device, "prefetcher"),
+        "ahead": lambda batch: send(batch, device, "prefetcher", background=True),
+        "worker": lambda batch: send(batch, device, "worker"),
+        "packed_collate": lambda batch: next(
+            iter(DataLoader([batch], None, num_workers=1, collate_fn=packed_collate(list)))
+        ),
+        "download": lambda batch: start_copy(by_to(batch, device), "cpu").get(),
+    }[request.param]
 
 
-@pytest.mark.parametrize("alignment", [1, 6, 16, 256, 4099, 2**70])
-def test_offsets_are_aligned(device, alignment):
-    results = send(small_batch(), device, "prefetcher", min_packed_alignment_bytes=alignment)
-    assert_same(results, by_to(small_batch(), device))
-    for result in results:
-        size = result.element_size()
-        assert result.storage_offset() * size % (-(-alignment // size) * size) == 0
-    assert any(result.storage_offset() for result in results) == (alignment < MIB)
+@pytest.mark.parametrize("count", [0, 1, 200])
+def test_each_output_has_a_storage_of_its_own_size(move, count):
+    batch = many(count=count)
+    results = move(batch)
+    assert_same(by_to(results, "cpu"), batch)
+    facts = [(x.untyped_storage().nbytes(), x.storage_offset()) for x in results]
+    assert facts == [(x.nbytes, 0) for x in batch]
 
 
-@pytest.mark.parametrize(("limit", "buffers"), [(1, 10), (400, 10), (800, 5), (4000, 1)])
-def test_no_packed_buffer_passes_the_chunk_limit(device, limit, buffers):
-    batch = [torch.rand(100) for _ in range(10)]
-    results = send(batch, device, "prefetcher", max_packed_chunk_bytes=limit)
-    assert_same(results, by_to(batch, device))
-    assert len({storage_of(result) for result in results}) == buffers
+def test_growing_or_freeing_one_output_leaves_the_others_alone(move):
+    grown, freed, empty, *others = move([torch.ones(n) for n in (4, 4, 0, 4, 4, 4)])
+    grown.resize_(64).fill_(7)
+    freed.untyped_storage().resize_(0)
+    torch.cat([torch.full((4,), 9.0, device=empty.device)], out=empty)
+    assert [x.tolist() for x in (empty, *others)] == [[9] * 4] + [[1] * 4] * 3
 
 
-def test_padding_holds_nothing_of_an_earlier_batch(device):
-    ones, pair = [torch.full((4096,), 255, dtype=torch.uint8)], [torch.ones(1).byte()] * 2
-    *_, result = Prefetcher([ones] * 8 + [pair], device)
-    assert result[0].untyped_storage().tolist() == [1] + [0] * 15 + [1]
+def test_an_exported_output_holds_no_byte_of_another(move):
+    first, *_ = move([torch.zeros(4).byte(), *[torch.tensor(list(SECRET)).byte()] * 5])
+    torch.save(first, file := io.BytesIO())
+    copied = bytes(copy.deepcopy(first).untyped_storage().cpu().tolist())
+    assert not [data for data in (file.getvalue(), pickle.dumps(first), copied) if SECRET in data]
 
 
-def test_contiguous_makes_outputs_row_major(device, way):
-    image = torch.rand(2, 3, 300, 300).to(memory_format=torch.channels_last)
-    batch = [image, torch.rand(4, 5).t(), torch.rand(4, 5, requires_grad=True).t().detach()]
-    results = send(batch, device, way, contiguous=True)
-    assert_same(results, [tensor.to(device).contiguous() for tensor in batch])
+def test_sharing_one_output_leaves_an_array_over_another_attached():
+    first, second = start_copy([np.zeros(4), np.zeros(4)], "cpu").get()
+    array = second.numpy()
+    first.share_memory_()
+    second.add_(1)
+    assert array.tolist() == [1] * 4
 
 
-def test_outputs_of_two_dtypes_can_be_saved_together(device, way):
-    results = send(small_batch(), device, way)
-    file = io.BytesIO()
-    torch.save(results, file)
-    assert_same(torch.load(io.BytesIO(file.getvalue())), results)
+@pytest.mark.parametrize("alignment", [16, 4096])
+def test_widened_outputs_own_their_memory_and_touch_no_other(device, way, alignment):
+    batch = [torch.full((n % 50,), n % 7).half() for n in range(200)]
+    results = send(batch, device, way, dtype=torch.float64, min_packed_alignment_bytes=alignment)
+    assert_same(results, [x.to(device).double() for x in batch])
+    assert [x.untyped_storage().nbytes() for x in results] == [x.nbytes for x in results]
 
 
-def test_editing_an_output_leaves_its_siblings_gradient_alone(device, way):
-    a, b = send([torch.ones(3), torch.ones(3)], device, way)
-    weight = torch.ones(3, device=device, requires_grad=True)
-    loss = (weight * a).sum()
-    b.add_(1)
-    loss.backward()
-    assert weight.grad.tolist() == [1, 1, 1]
+@pytest.mark.parametrize("background", [False, True])
+def test_unflatten_sees_the_final_address_and_values(device, background):
+    class Noted:
+        def __init__(self, tensors):
+            self.tensors = tensors
+            self.facts = [(x.data_ptr(), x.sum().item()) for x in tensors]
+
+    register_container(Noted, lambda x: (x.tensors, None), lambda tensors, _: Noted(tensors))
+    source = [Noted(many(seed, 40)) for seed in range(4)]
+    for noted in Prefetcher(source, device, background=background):
+        assert noted.facts == Noted(noted.tensors).facts
 
 
-def test_an_output_never_shares_or_inherits_an_earlier_ones_version(device):
-    batch = [torch.ones(3) for _ in range(200)]
-    aliases = []
-    for _ in range(4):
-        results = send(batch, device, "prefetcher")
-        assert {result._version for result in results} == {0}
-        for result in results:
-            result.add_(1)
-        aliases += [result.detach() for result in results[::3]]
-        del results, result
-        assert {alias._version for alias in aliases} == {1}
+def feeds(source):
+    return {
+        "start_copy": lambda: (start_copy(batch, "cuda").get() for batch in source),
+        "on demand": lambda: Prefetcher(source, "cuda"),
+        "ahead": lambda: Prefetcher(source, "cuda", background=True),
+        "workers": lambda: Prefetcher(worker_loader(source, 2), "cuda"),
+    }
 
 
-def test_first_use_under_inference_mode_does_not_spoil_training(device):
-    prefetcher = Prefetcher([[torch.ones(3), torch.ones(MIB)]], device)
-    with torch.inference_mode():
-        assert all(tensor.is_inference() for tensor in next(iter(prefetcher)))
-    for tensor in next(iter(prefetcher)):
-        weight = torch.ones((), device=device, requires_grad=True)
-        (tensor.add_(1) * weight).sum().backward()
-        assert weight.grad == 2 * len(tensor)
+@pytest.mark.gpu
+@pytest.mark.parametrize("streams", ["default", "side", "changing"])
+@pytest.mark.parametrize("feed", feeds([]))
+def test_a_block_is_not_written_while_queued_work_reads_its_last_owner(feed, streams):
+    source, seen, side = [many(seed) for seed in range(24)], [], torch.cuda.Stream()
+    batches = iter(feeds(source)[feed]())
+    for index in range(len(source)):
+        is_side = streams == "side" or (streams == "changing" and index % 3 == 0)
+        with torch.cuda.stream(side if is_side else None):
+            batch = next(batches)
+            stall(milliseconds=5 * (index % 4))
+            seen.append(torch.cat([x.view(torch.uint8) for x in batch if len(x)]))
+            del batch
+    torch.cuda.synchronize()
+    expected = [torch.cat([x.view(torch.uint8) for x in batch if len(x)]) for batch in source]
+    assert_same(by_to(seen, "cpu"), expected)
 
 
-def test_compiled_code_recompiles_no_more_than_with_to(device):
-    batches = [[torch.ones(n + 2), torch.ones(n + 3, 4)] for n in range(8)]
-
-    def compilations(feed):
-        graphs = []
-        torch.compiler.reset()
-        step = torch.compile(
-            lambda a, b: a.sum() + b.sum(), backend=lambda graph, _: graphs.append(graph) or graph
-        )
-        for batch in feed:
-            step(*batch)
-        return len(graphs)
-
-    assert compilations(Prefetcher(batches, device)) <= compilations(by_to(batches, device))
+@pytest.mark.gpu
+def test_get_passes_queued_compute_and_its_outputs_are_complete_on_any_stream():
+    side = torch.cuda.Stream()
+    for seed in range(4):
+        by_to(start_copy(many(seed), "cuda").get(), "cpu")
+    stalled = stall(milliseconds=3000)
+    for seed in range(4):
+        results = start_copy(many(seed), "cuda").get()
+        with torch.cuda.stream(side):
+            assert_same(by_to(results, "cpu"), many(seed))
+    assert not stalled.query()
 
 
-def test_sharing_one_cpu_output_leaves_its_siblings_array_alone():
-    first, second = start_copy([np.full(20_000, 7), np.full(20_000, 8)], "cpu").get()
-    assert storage_of(first) == storage_of(second)
-    array = first.numpy()
-    second.share_memory_()
-    reusers = [torch.zeros(40_000, dtype=torch.int64) for _ in range(50)]
-    assert (array == 7).all()
-    assert (first.unique().tolist(), second.unique().tolist(), len(reusers)) == ([7], [8], 50)
+@pytest.mark.gpu
+def test_the_reserve_is_small_and_is_given_back():
+    script = """
+        batch = [np.ones(1000)] * 900
+        for _ in range(20):
+            start_copy(batch, device).get()
+        eventually(lambda: torch.cuda.memory_allocated() > 0)
+        assert torch.cuda.memory_allocated() <= 8 * MIB
+        eventually(lambda: torch.cuda.memory_allocated() == 0)
+    """
+    run_script(script, "cuda:0")
+
+
+@pytest.mark.gpu
+def test_batches_that_are_received_while_another_thread_captures_are_right():
+    script = """
+        from test_outputs import many
+        began, ended = threading.Event(), threading.Event()
+        def capture():
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+                scratch.add_(1)
+                began.set()
+                ended.wait()
+        scratch, source = torch.zeros(1, device=device), [many(seed) for seed in range(12)]
+        batches, seen = iter(Prefetcher(source, device)), []
+        (thread := threading.Thread(target=capture)).start()
+        began.wait()
+        for index in range(12):
+            stall(milliseconds=100 if index < 6 else 0)
+            seen.append(next(batches))
+            if index == 2:
+                ended.set()
+                thread.join()
+        assert_same(by_to(seen, "cpu"), source)
+    """
+    run_script(script, "cuda:0")
+
+
+@pytest.mark.gpu
+def test_keeping_the_labels_does_not_keep_the_features():
+    source = [[torch.rand(200, 256)] * 5 + [torch.rand(4)] for _ in range(20)]
+    before = torch.cuda.memory_allocated()
+    labels = [batch[-1] for batch in Prefetcher(source, "cuda")]
+    torch.cuda.synchronize()
+    eventually(lambda: torch.cuda.memory_allocated() - before < MIB // 4)
+    assert_same(by_to(labels, "cpu"), [batch[-1] for batch in source])

@@ -220,3 +220,13 @@ def test_padded_batches_outlast_a_stalled_consumer():
         stall(milliseconds=10)
         means.append(batch.values.double().mean())
     assert [mean.item() for mean in means] == list(range(12))
+
+
+@pytest.mark.parametrize("is_plain", [True, False], ids=["by the engine", "by PyTorch"])
+@pytest.mark.parametrize("labels", [[[4, 5], [], [6]], [[], [4, 5], [6]]], ids=str)
+def test_an_item_without_values_has_no_say_in_the_dtype(device, way, labels, is_plain):
+    rows = [torch.tensor(row) for row in labels]
+    rows[2] = rows[2] if is_plain else torch.nn.Parameter(rows[2], requires_grad=False)
+    padded = send(Pad(rows, -100), device, way)
+    expected = torch.tensor([row + [-100] * (2 - len(row)) for row in labels])
+    assert_same(padded.values, expected.to(device))

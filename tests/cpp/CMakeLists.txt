@@ -17,6 +17,7 @@ add_executable(mtc_tests
   flow_test.cpp
   placer_test.cpp
   plan_test.cpp
+  reserve_test.cpp
   rows_test.cpp
   seams_test.cpp
   slot_file_test.cpp

@@ -63,7 +63,7 @@ class Batch {
     }
     for (const Array& array : arrays_) {
       const bool on_gpu = array.origin == Origin::kDevice;
-      const bool shares = !target.is_host() || (!options.independent && options.pinned_staging);
+      const bool shares = !target.is_host() || options.pinned_staging;
       request.leaves.add({.data = array.memory.data(),
                           .sizes = {&array.size, 1},
                           .strides = {&array.step, 1},

@@ -55,13 +55,18 @@ TEST_F(CallersStreamTest, ABlockInABusyStreamIsNotReusedAndHoldsUpNoOther) {
   expect_arrives(batch, transfer);
 }
 
+TEST_F(CallersStreamTest, IndependentOutputsAreFilledStraightFromStaging) {
+  const Batch batch = small_batch();
+  const FakeGpu::Stall stall = gpu.stall(gpu.stream(Lane::kFree));
+  expect_arrives(batch, start(batch, {.independent = true}));
+}
+
 TEST_F(CallersStreamTest, WhatNeedsMoreThanStagingTakesTheLanes) {
   const auto expect_lanes = [&](const Batch& batch, const Options& options) {
     const auto transfer = start(batch, options);
     EXPECT_FALSE(transfer->in_callers_stream());
     expect_arrives(batch, transfer);
   };
-  expect_lanes(small_batch(), {.independent = true});
   expect_lanes(small_batch(), {.pinned_staging = false});
   Batch large;
   large.with_variety().add(2 * kMiB);

@@ -60,6 +60,7 @@ class FakeGpu final : public Device {
   // The n-th call from now that can fail does, counting from 0.
   void fail_call(int64_t n) { calls_until_failure_ = n; }
   bool has_failed() const { return calls_until_failure_ < 0; }
+  int64_t calls_until_failure() const { return calls_until_failure_; }
   int64_t live_allocations() const { return live_allocations_; }
   int64_t copies() const { return copies_; }
   size_t pinned_ranges();

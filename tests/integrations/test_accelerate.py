@@ -197,3 +197,37 @@ def test_closing_the_prefetcher_ends_the_loop_but_not_the_epoch(device):
         batches = iter(prefetcher)
         next(batches)
     assert (list(batches), loader.end_of_dataloader, loader.iteration) == ([], False, 0)
+
+
+PREPARING = {
+    "alone": lambda accelerator, loader: accelerator.prepare(loader),
+    "among others": lambda accelerator, loader: accelerator.prepare(torch.nn.Linear(1, 1), loader)[
+        1
+    ],
+    "as a loader": lambda accelerator, loader: accelerator.prepare_data_loader(loader),
+}
+
+
+@pytest.mark.parametrize("how", PREPARING)
+def test_a_prefetcher_that_is_prepared_takes_the_epochs_last_gradient_step(device, how):
+    accelerator = accelerator_for(device)
+    accelerator.gradient_accumulation_steps = 2
+    batches = PREPARING[how](accelerator, Prefetcher(DataLoader(range(3)), transform=torch.neg))
+    seen = []
+    for batch in batches:
+        with accelerator.accumulate():
+            seen.append((batch.item(), batch.device.type, accelerator.sync_gradients))
+    assert seen == [(0, device.type, False), (-1, device.type, True), (-2, device.type, True)]
+    assert batches.stats().batches == 3
+
+
+def test_a_transform_draws_at_the_top_of_its_step(device):
+    loader = accelerator_for(device).prepare(DataLoader(range(4)))
+
+    def run(wrap):
+        torch.manual_seed(0)
+        return [(batch, torch.rand(())) for batch in wrap(lambda _: torch.rand(()))]
+
+    assert run(lambda draw: Prefetcher(loader, transform=draw)) == run(
+        lambda draw: map(draw, loader)
+    )

@@ -20,7 +20,7 @@ from mtc_loader import Prefetcher, PrefetchStats, packed_collate
 
 COPY_OPTIONS = (
     "use_pinned_staging=True, pack_cpu_tensors=True, min_packed_alignment_bytes=16, "
-    "max_packed_chunk_bytes=33554432, independent_outputs=False, contiguous=False, exclude=()"
+    "max_packed_chunk_bytes=33554432, independent_outputs=True, contiguous=False, exclude=()"
 )
 PREFETCH_OPTIONS = f"depth=None, background=None, pack_in_workers=True, {COPY_OPTIONS}"
 SIGNATURES = {

@@ -239,7 +239,7 @@ def test_only_a_large_batch_starts_the_engines_thread(device):
         torch.ones(MIB, device=device).sum().item()  # PyTorch and the driver start their threads.
         threads = len(native_thread_names())
         assert len(list(Prefetcher(batches, device))) == 20
-        assert len(native_thread_names()) <= threads
+        assert len(native_thread_names()) <= threads + (device != "cpu")  # The reserve has one.
         start_copy(np.ones(4 * MIB), device).get()
         eventually(lambda: "mtc_engine" in native_thread_names())
     """

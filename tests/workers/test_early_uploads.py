@@ -50,7 +50,7 @@ def varied(count):
         {},
         {"depth": 5},
         {"background": True},
-        {"independent_outputs": True},
+        {"independent_outputs": False},
         {"pack_cpu_tensors": False},
         {"min_packed_alignment_bytes": 256},
     ],

@@ -3,12 +3,13 @@
 import collections
 import contextlib
 import itertools
+import multiprocessing
 import threading
 
 import numpy as np
 import pytest
 import torch
-from support import assert_same, by_to
+from support import assert_same, by_to, library
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
@@ -179,3 +180,20 @@ def test_the_stack_of_unusual_samples_is_never_put_off(case):
 def test_an_unusual_first_sample_is_left_to_pytorch(case):
     samples = UNUSUAL[case](torch.ones(2))
     assert stacking._stack(lambda _: "theirs", None, samples) == "theirs"
+
+
+@pytest.mark.parametrize("return_type", ["Tensor", "TVTensor"])
+@pytest.mark.parametrize("kind", ["Image", "Video", "Mask"])
+def test_torchvisions_samples_are_stacked_in_the_slot_where_collating_drops_their_class(
+    monkeypatch, kind, return_type
+):
+    tv_tensors = library("torchvision.tv_tensors")
+    samples = [(getattr(tv_tensors, kind)(torch.rand(2, 3, 99, 99)), k) for k in range(4)]
+    holes, add = multiprocessing.RawValue("i", 0), stacking.Holes.add
+    monkeypatch.setattr(
+        stacking.Holes, "add", lambda *arguments: setattr(holes, "value", 1) or add(*arguments)
+    )
+    loader = DataLoader(samples, 4, num_workers=1)
+    with tv_tensors.set_return_type(return_type):
+        assert_same(list(Prefetcher(loader, "cpu")), list(loader))
+    assert holes.value == (return_type == "Tensor")

@@ -1,0 +1,113 @@
+// Independent outputs: the reserve of blocks, and the scatter at the hand-over.
+
+#include <thread>
+
+#include "batch.h"
+
+namespace mtc::test {
+namespace {
+
+using Need = BlockReserve::Need;
+
+void await(const auto& condition) {
+  while (!condition()) {
+    std::this_thread::yield();
+  }
+}
+
+size_t found_in(const std::vector<c10::Storage>& blocks) {
+  return std::ranges::count_if(blocks, [](const c10::Storage& each) { return bool{each}; });
+}
+
+TEST(BlockReserve, ItPreparesForTheSizesThatWereAskedForAndForNoLargerOnes) {
+  FakeGpu gpu;
+  BlockReserve reserve(current_stream_of(gpu), std::chrono::hours(1));
+  const std::vector<int64_t> sizes{1, 512, 513, 0, 100 * kKiB};
+  EXPECT_EQ(found_in(reserve.take(sizes, Need::kAny)), 0);
+  await([&] { return reserve.bytes() == 8 * kGranuleBytes; });
+  const std::vector<c10::Storage> blocks = reserve.take(sizes, Need::kAny);
+  EXPECT_EQ(found_in(blocks), 3);
+  for (size_t index = 0; index < 3; ++index) {
+    EXPECT_EQ(blocks[index].nbytes(), sizes[index]);
+  }
+}
+
+TEST(BlockReserve, ABlockIsIdleOnlyOnceItsStreamHasPassedItsAllocation) {
+  FakeGpu gpu;
+  BlockReserve reserve(current_stream_of(gpu), std::chrono::hours(1));
+  const std::vector<int64_t> sizes{100};
+  FakeGpu::Stall stall = gpu.stall(gpu.current_stream());
+  reserve.take(sizes, Need::kIdle);
+  await([&] { return reserve.bytes() == 2 * kGranuleBytes; });
+  EXPECT_EQ(found_in(reserve.take(sizes, Need::kIdle)), 0);
+  EXPECT_EQ(found_in(reserve.take(sizes, Need::kAny)), 1);
+  stall.reset();
+  gpu.drain_all();
+  EXPECT_EQ(found_in(reserve.take(sizes, Need::kIdle)), 1);
+}
+
+TEST(BlockReserve, ItStaysUnderItsCap) {
+  FakeGpu gpu;
+  BlockReserve reserve(current_stream_of(gpu), std::chrono::hours(1));
+  reserve.take(std::vector<int64_t>(900, 8 * kKiB), Need::kAny);
+  await([&] { return reserve.bytes() > 0; });
+  EXPECT_EQ(reserve.bytes(), BlockReserve::kMostBytes);
+  reserve.stop();
+  EXPECT_EQ(gpu.live_allocations(), 0);
+}
+
+TEST(BlockReserve, ItFreesItsBlocksWhenNobodyAsks) {
+  FakeGpu gpu;
+  BlockReserve reserve(current_stream_of(gpu), std::chrono::milliseconds(20));
+  // The count of calls shows when the thread has allocated twice and recorded its event.
+  gpu.fail_call(3);
+  reserve.take(std::vector<int64_t>{1}, Need::kAny);
+  await([&] { return gpu.calls_until_failure() == 0; });
+  await([&] { return gpu.live_allocations() == 0; });
+  EXPECT_EQ(reserve.bytes(), 0);
+}
+
+class IndependentTest : public EngineTest {
+ public:
+  IndependentTest() {
+    for (int64_t size = 0; size < 3000; size += 50) {
+      batch.add(size);
+    }
+  }
+
+  std::shared_ptr<Transfer> start(Separation separation) {
+    Request request = batch.request(gpu, gpu, {.independent = true});
+    request.separation = separation;
+    return engine.start(std::move(request), true);
+  }
+
+  Batch batch;
+};
+
+TEST_F(IndependentTest, TheLaneScattersPastABusyStreamWithAndWithoutTheReserve) {
+  for (int round = 0; round < 20; ++round) {
+    const FakeGpu::Stall stall = gpu.stall(gpu.current_stream());
+    expect_arrives(batch, start(Separation::kOnLane));
+  }
+}
+
+TEST_F(IndependentTest, TheHandOverScattersInTheConsumersStreamAndKeepsTheCarriers) {
+  for (int round = 0; round < 20; ++round) {
+    const DeviceStream consumer = current_stream_of(gpu);
+    FakeGpu::Stall stall = gpu.stall(consumer.stream);
+    const auto transfer = start(Separation::kAtHandOver);
+    engine.advance(transfer, Phase::kSent);
+    transfer->make_wait(consumer);
+    Results results = transfer->take_results();
+    results.hand_to(consumer, round % 2 == 0);
+    const HeldCarriers carriers = results.take_held_carriers();
+    ASSERT_EQ(carriers.storages.size(), 1);
+    EXPECT_FALSE(carriers.read_until->done());
+    stall.reset();
+    await([&] { return carriers.read_until->done(); });
+    batch.expect_in(std::move(results));
+  }
+}
+
+}  // namespace
+}  // namespace mtc::test
