@@ -9,7 +9,7 @@ struct Settings {
   int64_t staging_cap_bytes;
 };
 
-// Reads MTC_LOADER_THREADS, MTC_LOADER_STAGING_MIB and LOCAL_WORLD_SIZE. Throws on a bad value.
+// Reads MTC_LOADER_THREADS and MTC_LOADER_STAGING_MIB. Throws on a bad value.
 // `local_ranks` is the number of training processes that share this machine.
 Settings settings_from_environment(int local_ranks);
 
