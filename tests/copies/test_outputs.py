@@ -43,7 +43,7 @@ def move(request, device):
 def test_each_output_has_a_storage_of_its_own_size(move, count):
     batch = many(count=count)
     results = move(batch)
-    assert_same(by_to(results, "cpu"), batch)
+    assert [(x.dtype, x.tolist()) for x in results] == [(x.dtype, x.tolist()) for x in batch]
     facts = [(x.untyped_storage().nbytes(), x.storage_offset()) for x in results]
     assert facts == [(x.nbytes, 0) for x in batch]
 
