@@ -119,9 +119,11 @@ def main():
     assert accelerate(wrapped) == accelerate(unwrapped)
     for options in ({}, {"dataset": Stream(), "max_steps": 4}):
         assert hugging_face(enable_prefetch, **options) == hugging_face(unwrapped, **options)
+    accelerator = Accelerator(cpu=KIND == "cpu")
+    assert len(accelerator.prepare(wrapped(shuffled()))) == len(accelerator.prepare(shuffled()))
     if RANKS > 1:
         with pytest.warns(UserWarning, match="not sharded"):
-            iter(Accelerator(cpu=KIND == "cpu").prepare(wrapped(shuffled())))
+            iter(wrapped(shuffled()))
     print("rank agrees")
     dist.destroy_process_group()
 

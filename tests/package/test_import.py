@@ -146,6 +146,6 @@ def test_numba_on_onetbb_still_works_in_a_worker_beside_our_threads():
 
 def test_a_torch_for_amds_gpus_is_not_told_to_install_cuda(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 100)
     with pytest.raises(RuntimeError, match="AMD's GPUs"):
         mtc_loader.start_copy([torch.ones(1)], "cuda:99")

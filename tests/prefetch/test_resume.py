@@ -227,7 +227,7 @@ def test_a_break_after_a_load_in_the_middle_of_a_loop_loses_nothing(background):
     batches = iter(prefetcher)
     prefetcher.load_state_dict(10)
     assert numbers(itertools.islice(batches, 2)) == [11, 12]
-    assert "moved in the middle" in str(prefetcher.stats())
+    assert "repositioned in the middle" in str(prefetcher.stats())
     batches = iter(prefetcher)
     assert numbers(itertools.islice(batches, 2)) == [13, 14]
     eventually(lambda: batches.queue.size == 2)
