@@ -138,9 +138,10 @@ def _decorate(chosen: set[str] | None, memory_format: torch.memory_format, fn: F
         fixer = Fixer(title, memory_format)
         positional, keywords = choice.apply(fixer.fix, args, kwargs)
         try:
-            return fn(*positional, **keywords)
+            result = fn(*positional, **keywords)
         finally:
             fixer.changes.carry_back()
+        return fixer.changes.as_written(result, args)
 
     # torch.compile limits recompilations per code object, so each wrapper gets its own.
     wrapper.__code__ = wrapper.__code__.replace(co_name=getattr(fn, "__name__", "wrapper"))

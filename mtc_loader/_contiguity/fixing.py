@@ -72,6 +72,7 @@ class Fixer:
     def _fix_tensor(self, tensor: torch.Tensor, name: str, path: tuple[Any, ...]) -> torch.Tensor:
         wanted = format_to_copy_to(tensor, self._format)
         if wanted is None:
+            self.changes.watch_tensor(format_path(name, path), tensor, tensor)
             return tensor
         if id(tensor) not in self._copies:
             with record_copy(self._function, format_path(name, path), tensor):

@@ -3,9 +3,12 @@
 import functools
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
+
+import torch
 
 from .._compat import loaded
 from .._containers import FrameworkRules
@@ -16,11 +19,14 @@ from .sharding import lacks_sharding
 
 RULES = FrameworkRules(opens_sequences=False)
 _LOADERS = "accelerate.data_loader"
+_ACCELERATOR = "accelerate.accelerator", "Accelerator"
 
 
 class AccelerateAdapter(Adapter):
     def __init__(self) -> None:
         self._patches = {name: Patch() for name in _WRAPPED}
+        # The prefetchers that were made before Accelerate was imported.
+        self._unseen: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def wrapping_of(self, source: Any) -> Wrapping | None:
         cls = loaded(_LOADERS, "DataLoaderAdapter")
@@ -35,6 +41,8 @@ class AccelerateAdapter(Adapter):
         return Wrapping("base_dataloader", "device", target, RULES, regroups)
 
     def get_ready(self, holder: object, rules: FrameworkRules | None) -> None:
+        if loaded(*_ACCELERATOR) is None:
+            self._unseen.add(holder)
         for name, (module, wrapper) in _WRAPPED.items() if rules in (None, RULES) else ():
             if function := loaded(module, name):
                 apply = functools.partial(_wrap_in_place, inspect.unwrap(function), wrapper)
@@ -42,6 +50,12 @@ class AccelerateAdapter(Adapter):
 
     def before_iter(self, holder: object, loader: object) -> bool:
         self.get_ready(holder, None)
+        if holder in self._unseen and _accumulates_gradients():
+            raise RuntimeError(
+                "This Prefetcher was made before Accelerate was imported, so prepare() cannot have "
+                "seen its DataLoader, and each epoch would lose its last gradient step. Import "
+                "accelerate first, or use Prefetcher(accelerator.prepare(loader))."
+            )
         if (state := _state()) is not None and state.num_processes > 1 and lacks_sharding(loader):
             warnings.warn(
                 "This Prefetcher's DataLoader is not sharded. Use "
@@ -59,6 +73,13 @@ def _state() -> Any:
         if is_initialized and is_initialized()
         else None
     )
+
+
+def _accumulates_gradients() -> bool:
+    if _state() is None or not torch.is_grad_enabled():
+        return False
+    gradients = loaded("accelerate.state", "GradientState")()
+    return bool(gradients.num_steps > 1 and gradients.sync_with_dataloader)
 
 
 def _skipping_inside(skip: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:

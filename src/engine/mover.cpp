@@ -27,9 +27,8 @@ void Mover::flush() {
   Device& device = *consumer_.device;
   copies_.flush();
   copied_ = device.record(consumer_.stream);
-  device.wait(pool_.value_or(device.stream(Lane::kOrdered)), *copied_);
-  if (!pool_) {
-    device.wait(device.stream(Lane::kFree), *copied_);
+  for (const c10::Stream pool : pools_) {
+    device.wait(pool, *copied_);
   }
   for (const Move& move : moves_) {
     move.storage.set_data_ptr_noswap(std::move(move.fresh.mutable_data_ptr()));

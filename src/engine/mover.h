@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "device/device.h"
@@ -19,9 +18,9 @@ namespace mtc {
 // whatever fills them. If it throws, each storage still has its bytes.
 class Mover {
  public:
-  // `pool` is the stream that the storages were allocated for, if that is no lane.
-  Mover(const DeviceStream& consumer, std::optional<c10::Stream> pool)
-      : consumer_(consumer), pool_(pool), copies_(consumer) {}
+  // `pools` are the streams that the storages were allocated for.
+  Mover(const DeviceStream& consumer, std::vector<c10::Stream> pools)
+      : consumer_(consumer), pools_(std::move(pools)), copies_(consumer) {}
 
   void add(const c10::Storage& storage);
   void flush();
@@ -35,7 +34,7 @@ class Mover {
   };
 
   DeviceStream consumer_;
-  std::optional<c10::Stream> pool_;
+  std::vector<c10::Stream> pools_;
   CopyQueue copies_;
   std::vector<Move> moves_;
   int64_t bytes_ = 0;

@@ -65,7 +65,7 @@ struct Request {
   std::shared_ptr<DeviceWork> device_work{};
   // For leaves in a worker's block: those of its buffers that are on the target, or on their way.
   std::shared_ptr<EarlyUpload> early{};
-  // Is called, on any thread, if staging ends after start() and nothing else reads the leaves.
+  // Is called, on any thread, if staging ends after start().
   std::function<void()> on_staged{};
 
   // The one that staged bytes travel in.

@@ -196,13 +196,17 @@ void Results::hand_to(const DeviceStream& consumer, bool moving) {
     use_on(consumer);
     return;
   }
-  Mover mover(consumer, fresh_.pool());
+  std::vector pools{fresh_.pool().value_or(consumer.device->stream(Lane::kOrdered))};
+  if (!fresh_.pool()) {
+    pools.push_back(consumer.device->stream(Lane::kFree));
+  }
+  if (!reserved_.empty()) {
+    pools.push_back(reserve_->pool().stream);
+  }
+  Mover mover(consumer, std::move(pools));
   for_each_storage(true, [&](const c10::Storage& storage) { mover.add(storage); });
   mover.flush();
   moved_ = mover.copied();
-  if (moved_ && !reserved_.empty()) {  // Their old blocks are back in the reserve's pool.
-    consumer.device->wait(reserve_->pool().stream, *moved_);
-  }
   reserved_.clear();
   fresh_ = FreshMemory(consumer.stream);
 }

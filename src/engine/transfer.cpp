@@ -247,7 +247,7 @@ void Transfer::finish() noexcept {
     fail(std::current_exception());
   }
   sent_at_ = Clock::now();
-  if (request_.on_staged && !cheap() && !sender_.reads_in_place()) {
+  if (request_.on_staged && !cheap()) {
     request_.on_staged();
   }
   enter(Phase::kSent);

@@ -7,6 +7,7 @@ import types
 
 import pytest
 import torch
+from support import library
 
 from mtc_loader import contiguity_report, enforce_contiguity
 
@@ -202,6 +203,69 @@ def test_changes_to_a_rebuilt_container_reach_the_caller_even_after_an_error():
         True,
         "seen",
     )
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    x: torch.Tensor
+    y: object = None
+
+
+@pytest.mark.parametrize("kind", ["slots", "tensordict", "graph", "ordered"])
+def test_changes_to_other_containers_reach_the_caller(kind):
+    strided, added = torch.zeros(2, 3).t(), torch.ones(1)
+    make, change, holds = {
+        "slots": (Slotted, lambda d: setattr(d, "y", added), lambda d: d.y is added),
+        "tensordict": (
+            lambda x: library("tensordict").TensorDict({"x": x}),
+            lambda d: d.set("y", added),
+            lambda d: d["y"] is added,
+        ),
+        "graph": (
+            lambda x: library("torch_geometric.data").Data(x=x),
+            lambda d: setattr(d, "y", added),
+            lambda d: d.y is added,
+        ),
+        "ordered": (
+            lambda x: collections.OrderedDict(x=x, y=0),
+            lambda d: d.move_to_end("x"),
+            lambda d: list(d) == ["y", "x"] and d["x"] is strided,
+        ),
+    }[kind]
+    container = make(strided)
+    enforce_contiguity(lambda batch: change(batch))(container)
+    assert holds(container)
+
+
+def test_writes_to_two_arguments_are_refused_only_if_they_share_memory():
+    add_to_both = enforce_contiguity(lambda x, y: (x.add_(1), y.add_(2)))
+    base = torch.zeros(2, 4)
+    left, right = base[:, :2], base[:, 2:]
+    assert list(map(id, add_to_both(left, right))) == [id(left), id(right)]
+    assert base.tolist() == [[1, 1, 2, 2]] * 2
+    for first in (base, base.t()):
+        with pytest.raises(RuntimeError, match="which share memory"):
+            add_to_both(first, left)
+
+
+def test_an_autograd_function_may_work_in_place():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        @enforce_contiguity
+        def forward(ctx, x):
+            ctx.mark_dirty(x.mul_(2))
+            return x
+
+        @staticmethod
+        @enforce_contiguity
+        def backward(ctx, gradient):
+            return gradient.mul_(2)
+
+    weight = torch.ones(2, 3, requires_grad=True)
+    hidden = weight.t().clone()
+    Double.apply(hidden)
+    hidden.sum().backward()
+    assert (hidden.unique().item(), weight.grad.unique().item()) == (2, 2)
 
 
 def test_a_change_of_a_copys_shape_is_an_error():

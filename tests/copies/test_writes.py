@@ -1,5 +1,7 @@
 """A write to a tensor that `start_copy` is still reading gives an error, and never a mix."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from support import MIB, eventually, stall
@@ -56,3 +58,26 @@ def test_a_write_to_pinned_memory_that_the_gpu_has_yet_to_read_is_an_error():
     for ask in (handle.get, handle.get):
         with pytest.raises(RuntimeError, match="written while start_copy was reading"):
             ask()
+
+
+@pytest.mark.gpu
+def test_a_write_to_pinned_memory_after_a_synchronisation_is_no_error():
+    source = torch.zeros(MIB).pin_memory()
+    handle = start_copy([source, torch.ones(2)], "cuda")
+    torch.cuda.synchronize()
+    source += 1
+    assert not handle.get()[0].any()
+
+
+def test_a_long_write_on_another_thread_gives_an_error_while_the_main_thread_runs(device):
+    def copy_and_write():
+        source = torch.zeros(16 * MIB)
+        handle = start_copy([source], device, **CAST)
+        source.uniform_(1, 2)
+        return handle.get()
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(copy_and_write)
+        eventually(future.done)
+    with pytest.raises(RuntimeError, match=r"batch\[0\]: this tensor was written"):
+        future.result()

@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from support import Frames, assert_same, by_to, library
+from support import Frames, assert_same, by_to, library, run_script
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from mtc_loader import Prefetcher
@@ -231,3 +231,14 @@ def test_a_transform_draws_at_the_top_of_its_step(device):
     assert run(lambda draw: Prefetcher(loader, transform=draw)) == run(
         lambda draw: map(draw, loader)
     )
+
+
+def test_a_prefetcher_from_before_the_import_is_refused_where_it_would_lose_a_step():
+    run_script("""
+        batches = Prefetcher(DataLoader(range(5)), "cpu")
+        from accelerate import Accelerator
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        with pytest.raises(RuntimeError, match="before Accelerate was imported"):
+            iter(accelerator.prepare(batches))
+        assert len(list(accelerator.prepare(batches))) == 5
+    """)

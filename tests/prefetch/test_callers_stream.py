@@ -73,7 +73,7 @@ def test_an_upload_does_not_queue_behind_a_busy_step():
     after_idle_steps(batches, 6)
     stall(milliseconds=1000)
     batch = next(batches)
-    assert segment_of(batch[0])["stream"] != torch.cuda.current_stream().cuda_stream
+    assert segment_of(batch[3])["stream"] != torch.cuda.current_stream().cuda_stream
     assert_same(batch, by_to(source[6], "cuda"))
 
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <unordered_set>
 
 #include "device/backends.h"
 #include "device/trace.h"
@@ -95,7 +96,7 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
     request.separation = Separation::kAtHandOver;
   } else if (!sources_.tensors.empty()) {
     watch = std::make_shared<WriteWatch>();
-    request.on_staged = [watch] { WriteWatch::close_soon(watch); };
+    request.on_staged = [watch] { WriteWatch::end_staging_soon(watch); };
   }
   if (target.is_host()) {
     Device* current = circumstances.cuda_in_use ? cuda_device_in_use() : nullptr;
@@ -117,8 +118,22 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
 }
 
 void Copy::watch_sources() {
-  for (size_t index = 0; watch_ && index < sources_.tensors.size(); ++index) {
-    watch_->add(tensor_of(sources_.tensors[index].ptr()));
+  if (!watch_) {
+    return;
+  }
+  std::unordered_set<const void*> read_by_gpu;
+  for (const Leaf& leaf : transfer_->leaves()) {
+    if (leaf.flat && !leaf.packed &&
+        (leaf.origin == Origin::kPinned || leaf.origin == Origin::kFilling)) {
+      read_by_gpu.insert(leaf.data);
+    }
+  }
+  if (transfer_->cheap() && transfer_->reached(Phase::kSent)) {
+    watch_->end_staging();
+  }
+  for (const py::object& object : sources_.tensors) {
+    const at::TensorBase& tensor = tensor_of(object.ptr());
+    watch_->add(tensor, !read_by_gpu.contains(tensor.const_data_ptr()));
   }
 }
 
@@ -142,7 +157,7 @@ void Copy::require_own_process() const {
 }
 
 void Copy::raise_if_written() {
-  const void* written = watch_ ? watch_->look() : nullptr;
+  const void* written = watch_ ? watch_->look(transfer_->reads_sources()) : nullptr;
   if (written == nullptr) {
     return;
   }
@@ -191,7 +206,6 @@ void Copy::build() {
   raise_any_error();
   const TraceRange range("mtc_loader::rebuild");
   result_ = tree_.rebuild(results(), rebuild_for_);
-  tree_ = Tree();
 }
 
 void Copy::hand_to(const DeviceStream& consumer, bool tracked) {
@@ -219,7 +233,7 @@ bool Copy::ready() {
     return false;
   }
   if (watch_) {
-    watch_->close();
+    watch_->end_staging();
   }
   raise_any_error();
   return true;
@@ -238,8 +252,8 @@ py::object Copy::get() {
   if (late_work_) {
     return get_after_late_work(consumer);
   }
+  raise_if_written();
   const bool tracked = consumer.device->tracks_use();
-  const bool has_late_work = tree_.has_late_work();
   // Where it is safe, the structure is rebuilt while the last bytes travel.
   const bool early = tracked && !tree_.has_custom_nodes();
   if (early) {
@@ -254,10 +268,11 @@ py::object Copy::get() {
     hand_to(consumer, tracked);
     build();
   }
-  if (has_late_work) {
+  if (tree_.has_late_work()) {
     note_late_work(consumer);
   }
   handed_ = true;
+  tree_ = Tree();
   release_sources(false);
   return result_;
 }
@@ -347,6 +362,7 @@ py::object Copy::take() {
   }
   build();
   taken_ = true;
+  tree_ = Tree();
   carriers_ = results().take_held_carriers();
   results_.reset();
   moved_.clear();
@@ -357,14 +373,15 @@ bool Copy::release_sources(bool wait) {
   require_own_process();
   if (wait) {
     wait_for(transfer_, Phase::kSent);
-    if (transfer_->reads_sources()) {
-      wait_for(transfer_, Phase::kDone);
-    }
-  } else if (transfer_->reads_sources()) {
-    return false;
   }
-  if (watch_) {
-    watch_->close();
+  if (watch_ && transfer_->reached(Phase::kSent)) {
+    watch_->end_staging();
+  }
+  if (transfer_->reads_sources()) {
+    if (!wait) {
+      return false;
+    }
+    wait_for(transfer_, Phase::kDone);
   }
   // The sources' destructors may release the GIL, so the member is emptied first.
   const Sources released = std::exchange(sources_, {});
