@@ -48,6 +48,15 @@ find_package(Threads REQUIRED)
 include(cmake/torch.cmake)
 include(cmake/tbb.cmake)
 
+set(image_sources
+  src/images/jpeg/file.cpp
+  src/images/jpeg/header.cpp
+  src/images/launch.cpp
+  src/images/program.cpp
+  src/images/schedule.cpp)
+# See Note [One arithmetic].
+set_source_files_properties(${image_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
 # Everything that needs neither Python nor CUDA.
 add_library(mtc_core OBJECT
   src/plan/cast.cpp
@@ -57,6 +66,7 @@ add_library(mtc_core OBJECT
   src/plan/slices.cpp
   src/plan/stream_copy.cpp
   src/plan/strides.cpp
+  ${image_sources}
   src/device/cpu_device.cpp
   src/device/placement.cpp
   src/device/staging_pool.cpp
@@ -80,6 +90,7 @@ add_library(mtc_core OBJECT
   src/engine/placer.cpp
   src/engine/producer_wait.cpp
   src/engine/producers.cpp
+  src/engine/renderer.cpp
   src/engine/results.cpp
   src/engine/scatter.cpp
   src/engine/sender.cpp
@@ -100,6 +111,7 @@ if(MTC_EXTENSION)
     src/python/base/errors.cpp
     src/python/base/runtime.cpp
     src/python/base/tensor_object.cpp
+    src/python/images/bindings.cpp
     src/python/module.cpp
     src/python/queue/batch_queue.cpp
     src/python/queue/bindings.cpp
@@ -125,6 +137,7 @@ if(MTC_EXTENSION)
     src/python/walk/treatments.cpp
     src/python/walk/tree.cpp
     src/python/walk/walk_block.cpp
+    src/python/walk/walk_images.cpp
     src/python/walk/walk_leaves.cpp
     src/python/walk/walk_pad.cpp
     src/python/walk/walker.cpp)

@@ -11,11 +11,12 @@ find_library(cudart NAMES cudart libcudart.so.13 libcudart.so.12
   NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
 # all-major gives machine code for each major architecture, and the newest one's PTX for later GPUs.
-foreach(name copy_ranges place)
+foreach(name copy_ranges place render)
   set(kernel ${PROJECT_SOURCE_DIR}/src/device/cuda/${name}.cu)
   add_custom_command(
     OUTPUT ${name}.o
-    COMMAND ${MTC_CUDA_ROOT}/bin/nvcc -std=c++17 -O3 -arch=all-major -ccbin ${CMAKE_CXX_COMPILER}
+    COMMAND ${MTC_CUDA_ROOT}/bin/nvcc -std=c++20 -O3 -arch=all-major -ccbin ${CMAKE_CXX_COMPILER}
+      --expt-relaxed-constexpr --fmad=false
       -allow-unsupported-compiler -Xcompiler=-fPIC,-fvisibility=hidden -I${PROJECT_SOURCE_DIR}/src
       -MD -MF ${name}.d -c ${kernel} -o ${name}.o
     DEPENDS ${kernel}

@@ -22,6 +22,7 @@ class Treatment:
     UNTOUCHED: ClassVar[Treatment]
     NUMPY: ClassVar[Treatment]
     OWN_TO: ClassVar[Treatment]
+    IMAGES: ClassVar[Treatment]
     PAD: ClassVar[Treatment]
 
 class RecordKind:
@@ -67,6 +68,7 @@ class Packet:
     pin: bool
 
 class SlotFile:
+    wants_images: bool
     def __init__(self, fd: int, /) -> None: ...
     @staticmethod
     def create() -> int: ...
@@ -91,12 +93,26 @@ class ContiguityCheck:
     ) -> None: ...
     def passes(self, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> bool: ...
 
+class Rendering:
+    def left_to_pillow(self, first_item: int, items: int, /) -> list[int]: ...
+    def blob(self, index: int, /) -> bytes: ...
+
+image_operations: list[str]
+
+def prepare_jpeg(file: bytes, /) -> tuple[bytes, int, int] | str: ...
+def restore_jpeg(prepared: bytes, /) -> bytes: ...
+def render_on_host(
+    program: list[float], blobs: list[bytes], into: torch.Tensor, /
+) -> list[int]: ...
+
 class Totals:
     """Has every field of PrefetchStats that is a sum over batches."""
 
     def add_wait(self, seconds: float, is_start_or_end: bool, /) -> None: ...
     @property
     def batches(self) -> int: ...
+    @property
+    def redone_images(self) -> int: ...
     @property
     def wait_seconds(self) -> float: ...
     @property
@@ -207,6 +223,9 @@ def set_hooks(
         [Any, int, torch.dtype, torch.dtype, bool], tuple[tuple[int, ...], bool, int]
     ],
     pad_plainly: Callable[[tuple[Any, ...], Any], tuple[torch.Tensor, torch.Tensor]],
+    open_deferred_pad: Callable[[Any, torch.device | None], Any],
+    new_blobs: Callable[[], Any],
+    describe_images: Callable[[Any, Any, torch.device | None], Any],
     find_overlap: Callable[[list[torch.Tensor]], int | None],
     warn_of_unmatched: Callable[[set[Any]], None],
     local_ranks: Callable[[], int],

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import _compat, _padding
+from . import _compat, _images, _padding
 from ._containers import classify_for_walk
 from ._extension import _C
 from ._overlap import find_overlap
@@ -157,6 +157,9 @@ def install() -> None:
         new_pad=_padding.new_pad,
         plan_padding=_padding.plan_padding,
         pad_plainly=_padding.pad_plainly,
+        open_deferred_pad=_images.open_deferred_pad,
+        new_blobs=_images.Blobs,
+        describe_images=_images.describe,
         find_overlap=find_overlap,
         warn_of_unmatched=warn_of_unmatched,
         local_ranks=local_ranks,

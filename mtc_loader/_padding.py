@@ -182,12 +182,12 @@ def plan_padding(
 @functools.lru_cache(maxsize=256)
 def _fill_bits(value: Any, _spelling: str, dtype: Any, cast: Any, casts_fill: bool) -> int:
     """The bits that fill the padding. `_spelling` lets the cache tell 0.0 from -0.0."""
-    fill = _fill(value, dtype, cast)
+    fill = fill_of(value, dtype, cast)
     raw = (fill.to(cast) if casts_fill else fill).view(torch.uint8)
     return int.from_bytes(bytes(raw.tolist()), sys.byteorder)
 
 
-def _fill(value: Any, dtype: torch.dtype, cast: torch.dtype) -> torch.Tensor:
+def fill_of(value: Any, dtype: torch.dtype, cast: torch.dtype) -> torch.Tensor:
     for each in (dtype, cast):
         if not _holds(each, value):
             raise ValueError(f"the Pad's value {value!r} does not fit {each}")
@@ -218,6 +218,19 @@ def _multiples(multiple_of: int | tuple[int, ...], rank: int) -> tuple[int, ...]
     return multiples
 
 
+def padded_shape(shapes: Sequence[Sequence[int]], multiple_of: Any, rank: int) -> list[int]:
+    return [
+        -(-max((shape[dim] for shape in shapes), default=0) // multiple) * multiple
+        for dim, multiple in enumerate(_multiples(multiple_of, rank))
+    ]
+
+
+def place_in(padded: Sequence[int], shape: Sequence[int], side: Side) -> tuple[slice, ...]:
+    """Where an item of this shape lies in its padded one."""
+    spans = zip(shape, padded, strict=True)
+    return tuple(slice(0, n) if side == "right" else slice(size - n, size) for n, size in spans)
+
+
 def pad_plainly(tensors: tuple[Any, ...], style: Style) -> tuple[torch.Tensor, torch.Tensor]:
     """Pads with PyTorch what the engine cannot, and raises for items that are not valid."""
     value, multiple_of, side = style
@@ -226,18 +239,13 @@ def pad_plainly(tensors: tuple[Any, ...], style: Style) -> tuple[torch.Tensor, t
     nothing = torch.empty([0] * rank, dtype=torch.float32, device="cpu")
     first = next((item for item in items if item.numel()), items[0] if items else nothing)
     _require_alike(items, first)
-    shape = [
-        -(-max((item.shape[dim] for item in items), default=0) // multiple) * multiple
-        for dim, multiple in enumerate(_multiples(multiple_of, first.ndim))
-    ]
+    shape = padded_shape([item.shape for item in items], multiple_of, first.ndim)
     if len(items) * math.prod(shape) * first.itemsize > _LARGEST_BYTES:
         raise ValueError("the padded array would be larger than the limit of 1 TiB")
-    fill = _fill(value, first.dtype, first.dtype).item()
+    fill = fill_of(value, first.dtype, first.dtype).item()
     values = torch.full([len(items), *shape], fill, dtype=first.dtype, device=first.device)
     for index, item in enumerate(items):
-        spans = zip(item.shape, shape, strict=True)
-        place = [slice(n) if side == "right" else slice(size - n, None) for n, size in spans]
-        values[index][tuple(place)] = item
+        values[index][place_in(shape, item.shape, side)] = item
     sizes = torch.tensor([item.shape for item in items], dtype=torch.int64, device="cpu")
     return values, sizes.view(len(items), first.ndim)
 

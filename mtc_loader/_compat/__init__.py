@@ -5,10 +5,21 @@ Its caller then takes a plain route. No library is imported here but torch: anot
 can only turn up once the program has imported it.
 """
 
-from . import checkpoints, dataloader, lightning, nodes, pyg, tensors, transformers
+from . import (
+    callers,
+    checkpoints,
+    dataloader,
+    lightning,
+    nodes,
+    pyg,
+    tensors,
+    torchvision,
+    transformers,
+)
 from .probes import is_unpatched, loaded, method_of
 
 __all__ = [
+    "callers",
     "checkpoints",
     "dataloader",
     "is_unpatched",
@@ -18,5 +29,6 @@ __all__ = [
     "nodes",
     "pyg",
     "tensors",
+    "torchvision",
     "transformers",
 ]

@@ -46,3 +46,20 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> list[
 def version_of(tensor: torch.Tensor) -> int | None:
     """A number that changes with each write in place, or None for a tensor that has none."""
     return None if tensor.is_inference() else find(tensor, "_version")
+
+
+def wrapper_maker() -> Any:
+    """The function that makes a tensor of a subclass, with a shape and no memory, or None."""
+    has_all = has(torch, "_C.DisableTorchFunctionSubclass", "_C._DisableTorchDispatch")
+    return find(torch.Tensor, "_make_wrapper_subclass") if has_all else None
+
+
+def without_overrides() -> Any:
+    """A context that skips `__torch_function__` of subclasses. It needs a `wrapper_maker()`."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def plain_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """A Tensor over the memory of an instance of a subclass that has `__torch_dispatch__`."""
+    with without_overrides(), torch._C._DisableTorchDispatch():
+        return torch.Tensor.as_subclass(tensor, torch.Tensor)  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from .._extension import _C
+from .._images import DeferredTensor
 from .._padding import Pad, Padded, open_padded
 from . import framework_only, libraries, records, registered, standard
 from .protocol import Opener
@@ -64,6 +65,8 @@ def register_container(
 
 def classify_for_walk(cls: type, in_worker: bool) -> _C.Treatment | _C.Record | Opener:
     """The same as `classify`, but a record is described for C++."""
+    if issubclass(cls, DeferredTensor):
+        return _C.Treatment.IMAGES
     record = records.record_of(cls)
     if issubclass(cls, Pad):
         return _C.Treatment.PAD

@@ -6,6 +6,7 @@ import math
 import sys
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from time import perf_counter
 from typing import Any
@@ -33,6 +34,10 @@ _UNPACKED = (
     "outside the dataset's shared memory. "
     "For workers that start earlier, make the loader with collate_fn=packed_collate(...) and "
     "pin_memory=False. For tensors inside a class of yours, call register_container() on import."
+)
+_REDONE = (
+    "Pillow made images in the training process, because their files are damaged or decode "
+    "unusually, or because one needs over 1 GiB."
 )
 _JOIN_SECONDS = 10.0
 _STILL_READING = (
@@ -99,6 +104,7 @@ class Pipeline:
         for queue in self._open_queues():
             queue.close()
         if (channel := self.source.channel) is not None:
+            channel.file.wants_images = False
             channel.file.trim()  # Persistent workers keep the channel.
         self.source.channel = None
 
@@ -112,6 +118,8 @@ class Pipeline:
         if self.source.expects_packets and stats.batches > 2 * stats.worker_batches:
             name = type(self.source.iterable).__name__
             stats.plain_routes = (_UNPACKED.format(name), *stats.plain_routes)
+        notes = self.source.images.notes + Counter({_REDONE: self.totals.redone_images})
+        stats.plain_routes += tuple(f"{why} Images: {n}." for why, n in notes.most_common())
         if plan := self._latest.plan if isinstance(self._latest, ReadAheadPass) else self._latest:
             stats.read_plan, stats.untried_options = plan.reason, plan.untried_options
         if channel := self.source.channel:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -41,12 +42,12 @@ def attach(queue: _C.BatchQueue, source: Source, iterator: Iterator[Any], plan: 
     skips_pinning = stages_all and pins and not settings["exclude"]
     pin = _compat.dataloader.take_over_pinning(iterator) if skips_pinning else None
     pulled = source.with_late_workers(iterator)
-    asker: object = None
+    asker: object = SimpleNamespace(images=source.images)
     if plan.form is BatchForm.TABLE:
         asker = table = Table(iterator)
         pulled = table.batches(iterator) if type(source.iterable) is DataLoader else iterator
     elif plan.form is BatchForm.PACKETS:
-        asker = PacketRequest.of(source.loader, settings)
+        asker = PacketRequest.of(source.loader, settings, source.images)
         guard_packets(iterator)
         if pins and device.type == "cpu":
             prepare_to_pin()
@@ -54,7 +55,9 @@ def attach(queue: _C.BatchQueue, source: Source, iterator: Iterator[Any], plan: 
         pulled,
         spec,
         asker=asker,
-        pin_objects=None if pin is None or asker else partial(_pin_objects, pin),
+        pin_objects=None
+        if pin is None or plan.form is BatchForm.TABLE
+        else partial(_pin_objects, pin),
         pin_slot=lambda packet: packet.channel.pin(packet.slot, spec),
         uses_cuda=torch.cuda.is_initialized,
         from_workers=plan.form in (BatchForm.WORKERS, BatchForm.PACKETS),

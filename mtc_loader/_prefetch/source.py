@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from .. import _compat
 from .._containers import FrameworkRules
 from .._devices import CPU
+from .._images import ImageDemand, demand
 from .._options import Settings, cast_keys
 from .._workers import (
     Channel,
@@ -38,6 +39,7 @@ class Source:
         self.device = CPU
         #: The keys of `dtype` that have matched nothing, and have not been warned of.
         self.unmatched_keys = cast_keys(settings)
+        self.images = ImageDemand()
         self.settings = settings
         self.rules = rules
         self.is_loader = isinstance(iterable, DataLoader)
@@ -123,6 +125,9 @@ class Source:
         if owners and self.channel is None:
             self.channel = open_channel(self.settings)
             self._packs = self.channel is not None
+        self.images.from_loader = self.loader is not None and demand.renders_on(self.device)
+        if self.channel is not None:
+            self.channel.file.wants_images = self.images.from_loader
         with contextlib.ExitStack() as stack:
             for owner in owners:
                 if self.channel is not None:

@@ -37,6 +37,8 @@ class PrefetchStats:
         early_batches: How many of the `worker_batches` were uploaded before they were asked for.
         read_plan: One sentence on how the latest loop reads the source.
         untried_options: The options that could make that loop faster, such as "depth=2".
+        deferred_images: How many images our kernels made.
+        decoded_images: How many files they decoded.
 
     Example:
         batches = Prefetcher(loader, "cuda")
@@ -66,6 +68,8 @@ class PrefetchStats:
     early_batches: int = 0
     read_plan: str = ""
     untried_options: tuple[str, ...] = ()
+    deferred_images: int = 0
+    decoded_images: int = 0
 
     def __str__(self) -> str:
         if self.batches == 0:
@@ -84,6 +88,11 @@ class PrefetchStats:
             f"{self.stream_wait_seconds * ms:.2f} ms, our thread in Python "
             f"{self.gil_seconds * ms:.2f} ms."
         )
+        if self.deferred_images:
+            summary += (
+                f"\nOur kernels made {self.deferred_images} images, and decoded "
+                f"{self.decoded_images} files."
+            )
         return "\n".join(
             filter(None, [summary, self.read_plan, *self.plain_routes, self._verdict()])
         )

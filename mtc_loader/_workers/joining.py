@@ -6,6 +6,7 @@ what it sends from then on.
 """
 
 import contextlib
+import multiprocessing
 import queue
 from functools import partial
 from typing import Any
@@ -40,6 +41,7 @@ def _start_packing(inheritance: tuple[Any, ...], pin: bool, group: int) -> None:
     with contextlib.suppress(Exception):  # Its batches then travel the ordinary way.
         channel, arguments = inherit(*inheritance), _compat.dataloader.own_worker_arguments()
         if arguments is not None and not isinstance(arguments["collate_fn"], PackedCollate):
+            multiprocessing.current_process().mtc_loader_channel = channel  # type: ignore[attr-defined]
             results = arguments["data_queue"]
             results.put = partial(_put_packed, results.put, channel, pin, group)
     raise queue.Empty

@@ -14,6 +14,7 @@ from torch.utils.data import get_worker_info
 from .. import _compat
 from .._devices import CPU, prepare_to_pin
 from .._extension import _C
+from .._images import ImageDemand, demand
 from .._options import Settings, default_spec
 from .channel import Channel, Selection
 from .pickling import dumps
@@ -25,10 +26,11 @@ class PacketRequest(NamedTuple):
 
     loader_id: int
     selection: Selection
+    images: ImageDemand
 
     @staticmethod
-    def of(loader: object, settings: Settings) -> "PacketRequest":
-        return PacketRequest(id(loader), Selection.of(settings))
+    def of(loader: object, settings: Settings, images: ImageDemand) -> "PacketRequest":
+        return PacketRequest(id(loader), Selection.of(settings), images)
 
     def covers(self, channel: Channel) -> bool:
         return self.selection == channel.selection and self.loader_id in channel.loader_ids
@@ -59,7 +61,9 @@ def message_for(batch: Any, holes: Holes, channel: Channel, pin: bool, group: in
             ticket = slot.ticket()
             worker = get_worker_info()
             slot.hand_over(group, 0 if worker is None else worker.id)
-            return Message(_receive, channel.token, ticket, pickled, pin)
+            return Message(
+                _receive, channel.token, ticket, pickled, pin, demand.take_workers_notes()
+            )
     except OSError as error:
         fallback = Message(_receive_unpacked, channel.token, str(error), batch)
     except Exception:
@@ -68,7 +72,11 @@ def message_for(batch: Any, holes: Holes, channel: Channel, pin: bool, group: in
     return fallback
 
 
-def _receive(token: str, ticket: tuple[int, int], pickled: bytes, pin: bool) -> Any:
+def _receive(
+    token: str, ticket: tuple[int, int], pickled: bytes, pin: bool, notes: dict[str, int]
+) -> Any:
+    if notes:
+        demand.add_notes(notes)
     channel = Channel.find(token)
     slot = channel.file.redeem(*ticket)
     objects = pickle.loads(pickled)
@@ -79,10 +87,13 @@ def _receive(token: str, ticket: tuple[int, int], pickled: bytes, pin: bool) -> 
 
 def unpack_unless_requested(packet: Any) -> Any:
     """A packet becomes its ordinary batch, unless this thread's asker has requested it."""
+    if type(packet) is not _C.Packet:
+        return packet
     request = _C.asker()
-    if type(packet) is not _C.Packet or (
-        type(request) is PacketRequest and request.covers(packet.channel)
-    ):
+    is_requested = type(request) is PacketRequest and request.covers(packet.channel)
+    # The workers should prepare their next batches for whoever has got this one.
+    packet.channel.file.wants_images = is_requested and request.images.from_loader
+    if is_requested:
         return packet
     if not packet.pin:
         return _C.unpack_slot(packet.slot, packet.objects, default_spec(CPU, True), False)

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from .. import _compat
+from .._images import DeferredTensor, stacking_deferred
 
 _LARGEST_PACKED_BYTES = 256 * 1024
 _PLAIN_LEAVES = (torch.Tensor, np.ndarray, int, float, bool, str, bytes)
@@ -37,7 +38,8 @@ def collate(collate_fn: Callable[[Any], Any], samples: Any, holes: Holes | None)
     """Returns `collate_fn(samples)`, with holes only where no user code can see one."""
     parts = _compat.dataloader.collation() if collate_fn is default_collate else None
     if parts is None or parts.handlers.get(torch.Tensor) is not parts.stack:
-        return collate_fn(samples)
+        with stacking_deferred():
+            return collate_fn(samples)
     users_types = tuple(key for key, fn in parts.handlers.items() if fn not in parts.stock_handlers)
     # The first sample decides which handlers and constructors are called.
     if type(samples) is not list or not _is_plain(samples[:1], users_types, levels=16):
@@ -49,6 +51,8 @@ def collate(collate_fn: Callable[[Any], Any], samples: Any, holes: Holes | None)
 def _stack(
     stock: Callable[..., Any], holes: Holes | None, samples: Sequence[torch.Tensor], **options: Any
 ) -> Any:
+    if DeferredTensor.is_in_use and any(isinstance(x, DeferredTensor) for x in samples):
+        return torch.stack(list(samples))
     # torchvision's operators drop these classes, unless its set_return_type() says otherwise.
     if _is_tv_tensor(samples[0]) and type(samples[0].new_empty(0)) is torch.Tensor:
         samples = [x.as_subclass(torch.Tensor) if _is_tv_tensor(x) else x for x in samples]

@@ -45,6 +45,10 @@ class CpuDevice final : public Device {
     place_on_host(placements);
   }
 
+  void render(const images::Launch& launch, c10::Stream /*stream*/) override {
+    images::run_on_host(launch);
+  }
+
   c10::DataPtr allocate_staging(int64_t bytes) override {
     return c10::GetCPUAllocator()->allocate(bytes);
   }

@@ -13,6 +13,7 @@
 
 #include "device/placement.h"
 #include "device/range.h"
+#include "images/launch.h"
 
 namespace mtc {
 
@@ -87,6 +88,7 @@ class Device {
   // Both ends of every range are device memory or pinned.
   virtual void copy_ranges(std::span<const Range> ranges, c10::Stream stream) = 0;
   virtual void place(const Placements& placements, c10::Stream stream) = 0;
+  virtual void render(const images::Launch& launch, c10::Stream stream) = 0;
 
   virtual c10::DataPtr allocate_staging(int64_t bytes) = 0;
   // Whether copy_ranges() can read such memory.

@@ -63,16 +63,10 @@ void Placer::plan(const Request& request, const Layout& layout, Results& results
                       axes.data(), axes.size());
     }
   }
-  for (size_t index = 0; index < layout.buffers().size(); ++index) {
-    if (leaves[layout.buffers()[index].first_leaf].carried) {
-      carriers_.push_back(results.take_buffer(index));
-    }
-  }
 }
 
 void Placer::queue(const DeviceStream& lane) {
   lane.device->place(placements_, lane.stream);
-  carriers_.clear();
 }
 
 }  // namespace mtc

@@ -36,7 +36,6 @@ class Placer final : public DeviceWork {
   std::vector<Job> jobs_;
   size_t first_carried_;
   Placements placements_;
-  std::vector<c10::Storage> carriers_;
 };
 
 }  // namespace mtc

@@ -37,7 +37,7 @@ void Producers::capture_for_gpu_target(Request& request) {
       continue;
     }
     // Work on the device follows every copy, and runs on the lane that never waits.
-    const bool lane_can_wait = leaf.flat && !request.device_work;
+    const bool lane_can_wait = leaf.flat && request.device_work.empty();
     filling |= busy;
     blocks_host_ |= busy && !lane_can_wait;
     leaf.origin = busy && lane_can_wait ? Origin::kFilling : Origin::kPinned;

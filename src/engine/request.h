@@ -62,7 +62,7 @@ struct Request {
   // Null stands for fresh memory.
   std::shared_ptr<const OutputMemory> output_memory{};
   // It follows the scatter, and so finds each leaf in its output.
-  std::shared_ptr<DeviceWork> device_work{};
+  std::vector<std::shared_ptr<DeviceWork>> device_work{};
   // For leaves in a worker's block: those of its buffers that are on the target, or on their way.
   std::shared_ptr<EarlyUpload> early{};
   // Is called, on any thread, if staging ends after start().

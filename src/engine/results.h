@@ -28,6 +28,7 @@ class Results {
   bool is_scattered(size_t leaf) const { return !scattered_.empty() && scattered_[leaf]; }
   // Whether the lane has to copy such leaves to their outputs.
   bool scatters_on_lane() const { return !scatters_late_ && !carriers_.empty(); }
+  const c10::Storage& storage(size_t buffer) const { return buffers_[buffer]; }
   c10::Storage take_buffer(size_t index) { return std::move(buffers_[index]); }
   // The carriers belong to the free lane's pool.
   std::vector<c10::Storage> take_carriers();

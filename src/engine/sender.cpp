@@ -19,8 +19,13 @@ void Sender::begin(const Producers& producers, Results& results, int threads) {
     buffers_.push_back(results.buffer(index));
   }
   scatter_.plan(*request_, *layout_, results);
-  if (request_->device_work) {
-    request_->device_work->plan(*request_, *layout_, results);
+  for (const std::shared_ptr<DeviceWork>& work : request_->device_work) {
+    work->plan(*request_, *layout_, results);
+  }
+  for (uint32_t index = 0; index < buffers.size() && !request_->device_work.empty(); ++index) {
+    if (request_->leaves[buffers[index].first_leaf].carried) {
+      carried_.push_back(results.take_buffer(index));
+    }
   }
   for (uint32_t index = 0; index < buffers.size(); ++index) {
     const Origin origin = request_->leaves[buffers[index].first_leaf].origin;
@@ -114,9 +119,10 @@ void Sender::work_on_device(const Producers& producers) {
   if (!scatter_.empty()) {
     scatter_.queue(use(*target_, Lane::kFree, producers).lane);
   }
-  if (request_->device_work) {
-    request_->device_work->queue(use(*target_, Lane::kFree, producers).lane);
+  for (const std::shared_ptr<DeviceWork>& work : request_->device_work) {
+    work->queue(use(*target_, Lane::kFree, producers).lane);
   }
+  carried_.clear();
 }
 
 // A new event would also wait for the early uploads of later batches, which share the lane.
@@ -133,7 +139,7 @@ void Sender::follow_early_upload() {
 
 void Sender::finish() {
   scatter_.free_carriers();
-  const bool only_copies = scatter_.empty() && !request_->device_work;
+  const bool only_copies = scatter_.empty() && request_->device_work.empty();
   const EventPtr last_sent = only_copies ? stager_.only_slice_sent() : nullptr;
   try {
     follow_early_upload();

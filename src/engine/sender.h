@@ -58,6 +58,8 @@ class Sender {
   Stager stager_;
   std::vector<std::byte*> buffers_;
   Scatter scatter_;
+  // The buffers of carried leaves. See Note [Made and carried leaves].
+  std::vector<c10::Storage> carried_;
   c10::SmallVector<UsedLane, 2> lanes_;
   bool reads_in_place_ = false;
 };

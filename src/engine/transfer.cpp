@@ -75,7 +75,7 @@ const Request& settled_for(Request& request, Way way) {
   const auto staged = [](const Leaf& leaf) { return leaf.origin == Origin::kHost; };
   request.in_callers_stream =
       request.in_callers_stream && way != Way::kGraph && request.options.pinned_staging &&
-      !request.device_work && !request.output_memory &&
+      request.device_work.empty() && !request.output_memory &&
       request.target.device->kernels_read_staging() && std::ranges::all_of(request.leaves, staged);
   if (packing_gains_nothing(request)) {
     request.separation = Separation::kInLayout;

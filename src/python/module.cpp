@@ -6,6 +6,7 @@
 #include "python/base/gil.h"
 #include "python/base/runtime.h"
 #include "python/base/tensor_object.h"
+#include "python/images/bindings.h"
 #include "python/queue/bindings.h"
 #include "python/slot/hand_off.h"
 #include "python/slot/received_memory.h"
@@ -59,7 +60,8 @@ void bind_spec(py::module_& module) {
       .value("UNTOUCHED", Treatment::kUntouched)
       .value("NUMPY", Treatment::kNumpy)
       .value("OWN_TO", Treatment::kOwnTo)
-      .value("PAD", Treatment::kPad);
+      .value("PAD", Treatment::kPad)
+      .value("IMAGES", Treatment::kImages);
 
   module.def("set_hooks", [](const py::kwargs& given) {
     hooks() = {.classify = given["classify"],
@@ -73,6 +75,9 @@ void bind_spec(py::module_& module) {
                .new_pad = given["new_pad"],
                .plan_padding = given["plan_padding"],
                .pad_plainly = given["pad_plainly"],
+               .open_deferred_pad = given["open_deferred_pad"],
+               .new_blobs = given["new_blobs"],
+               .describe_images = given["describe_images"],
                .find_overlap = given["find_overlap"],
                .warn_of_unmatched = given["warn_of_unmatched"],
                .local_ranks = given["local_ranks"]};
@@ -139,6 +144,7 @@ void bind_hand_off(py::module_& module) {
       .def(py::init<int>())
       .def_static("create", &SlotFile::create)
       .def("trim", [](SlotFile& file) { without_gil([&] { file.trim(); }); })
+      .def_property("wants_images", &SlotFile::wants_images, &SlotFile::want_images)
       .def("slot_bytes", &SlotFile::slot_bytes)
       .def("pinned_bytes", &SlotFile::pinned_bytes)
       .def("pack",
@@ -206,6 +212,7 @@ PYBIND11_MODULE(_C, module) {
   mtc::bind_copy(module);
   mtc::bind_hand_off(module);
   mtc::bind_queue(module);
+  mtc::bind_images(module);
   mtc::bind_contiguity(module);
   mtc::bind_runtime(module);
 }

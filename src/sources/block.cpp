@@ -140,7 +140,7 @@ void BlockReader::check_outline(size_t objects) {
   std::vector<Parent> parents{{.children_left = 1, .needs_keys = false}};
   for (const OutlineNode& node : outline_) {
     require(!parents.empty(), "its outline goes on past the root");
-    require(node.kind <= static_cast<uint32_t>(NodeKind::kPad), "a node is of no known kind");
+    require(node.kind <= static_cast<uint32_t>(NodeKind::kImages), "a node is of no known kind");
     const auto kind = static_cast<NodeKind>(node.kind);
     require(has_object(kind) ? node.object < objects : node.object == kNoObject,
             "an object is missing");

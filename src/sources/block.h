@@ -30,6 +30,7 @@ enum class NodeKind : uint8_t {
   kDataclass,
   kCustom,  // any other container; its object rebuilds it
   kPad,     // its children are the items, and its object is its style
+  kImages,  // its children are the blobs that no earlier node has, and its object describes it
 };
 
 constexpr bool is_array(NodeKind kind) {

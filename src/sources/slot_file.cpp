@@ -37,6 +37,7 @@ struct SlotFile::Table {
   std::atomic<uint64_t> last_number;
   // A futex.
   std::atomic<uint32_t> announcements;
+  std::atomic<bool> wants_images;
   // These only steer sizes, so workers may race on them.
   std::atomic<int64_t> takes_in_window;
   std::atomic<int64_t> peak_in_window;
@@ -290,6 +291,14 @@ std::unique_ptr<SlotLease> SlotFile::lease(const FinishedBatch& batch) {
   }
   auto lease = std::make_unique<SlotLease>(shared_from_this(), batch.slot);
   return entry.number == batch.number ? std::move(lease) : nullptr;
+}
+
+bool SlotFile::wants_images() const {
+  return table().wants_images;
+}
+
+void SlotFile::want_images(bool wanted) {
+  table().wants_images = wanted;
 }
 
 uint32_t SlotFile::announcements() const {

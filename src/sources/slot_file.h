@@ -117,6 +117,11 @@ class SlotFile : public std::enable_shared_from_this<SlotFile> {
   // Sleeps for as long as the count is `seen`. It may return early.
   void await_announcement(uint32_t seen) const;
 
+  // Whether the workers should leave images deferred. Any process may change that, and a worker
+  // that has not seen the change costs only time.
+  bool wants_images() const;
+  void want_images(bool wanted);
+
   // Gives the memory of every free slot back to the system, whoever else holds the file.
   void trim();
 

@@ -216,6 +216,11 @@ void FakeGpu::place(const Placements& placements, c10::Stream stream) {
   enqueue(stream, [placements] { place_on_host(placements); });
 }
 
+void FakeGpu::render(const images::Launch& launch, c10::Stream stream) {
+  maybe_fail();
+  enqueue(stream, [launch] { images::run_on_host(launch); });
+}
+
 bool FakeGpu::is_pinned(const std::byte* data) {
   const std::scoped_lock lock(mutex_);
   const auto after = pinned_.upper_bound(data);

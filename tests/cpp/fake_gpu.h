@@ -80,6 +80,7 @@ class FakeGpu final : public Device {
   void copy(std::byte* into, const std::byte* from, int64_t bytes, c10::Stream stream) override;
   int64_t copy_reach(const std::byte* into) override;
   void place(const Placements& placements, c10::Stream stream) override;
+  void render(const images::Launch& launch, c10::Stream stream) override;
   void copy_ranges(std::span<const Range> ranges, c10::Stream stream) override;
   c10::DataPtr allocate_staging(int64_t bytes) override;
   c10::Storage allocate_pinned_result(int64_t bytes) override;

@@ -32,7 +32,7 @@ TEST_F(PlacerTest, PadsItemsOfManySlicesOverPoisonedMemory) {
     }
     const Placer::Job job{
         .pads = true, .pads_in_front = in_front, .fill = static_cast<uint64_t>(kFill)};
-    request.device_work = std::make_shared<Placer>(std::vector{job}, 1);
+    request.device_work = {std::make_shared<Placer>(std::vector{job}, 1)};
     const auto transfer = engine.start(std::move(request), true);
     ASSERT_TRUE(engine.advance(transfer, Phase::kDone, kNever));
     ASSERT_EQ(transfer->error(), nullptr);

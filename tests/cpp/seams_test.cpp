@@ -51,7 +51,7 @@ TEST_F(SeamsTest, DeviceWorkSeesEveryLeafAndTheTransferEndsAfterIt) {
     FakeGpu::Stall bus = gpu.stall(gpu.stream(Lane::kFree));
     const auto reader = std::make_shared<Reader>(gpu);
     Request request = batch.request(gpu, gpu, {.independent = bit(2)});
-    request.device_work = reader;
+    request.device_work = {reader};
     const auto transfer = engine.start(std::move(request), true);
     (bit(3) ? producer : bus).reset();
     EXPECT_FALSE(transfer->await(Phase::kDone, shortly()));

@@ -25,6 +25,7 @@ ORDER = [
     "_options",
     "_padding",
     "_overlap",
+    "_images",
     "_containers",
     "_hooks",
     "_copy",
@@ -45,8 +46,8 @@ ORDER = [
 SOURCES = ROOT / "src"
 # A C++ file may include its own folder and those before it.
 FOLDERS = [
-    *("plan/", "device/", "sources/", "engine/"),
-    *(f"python/{name}/" for name in ("base", "walk", "transfer", "slot", "queue")),
+    *("plan/", "images/", "device/", "sources/", "engine/"),
+    *(f"python/{name}/" for name in ("base", "walk", "transfer", "slot", "queue", "images")),
     "python/module.cpp",
 ]
 needs_sources = pytest.mark.skipif(not SOURCES.is_dir(), reason="needs the C++ sources")
@@ -130,9 +131,12 @@ def test_only_compat_uses_private_names_of_others():
     assert {Path(path).parts[0] for path, _ in found} == {"_compat"}, found
 
 
-@pytest.mark.parametrize("word", ["_getframe", "currentframe", "f_back", "co_code", "import dis\n"])
-def test_nothing_looks_at_frames_or_bytecode(word):
-    assert not [path for path, tree in FILES.items() if word in ast.unparse(tree)]
+def test_one_module_looks_at_frames_and_none_at_bytecode():
+    words = re.compile(r"_getframe|currentframe|f_back|walk_stack|co_code|import dis\n")
+    found = {
+        (str(path), x) for path, tree in FILES.items() for x in words.findall(ast.unparse(tree))
+    }
+    assert found == {("_compat/callers.py", "walk_stack")}
 
 
 def test_the_prefetch_package_names_no_framework():

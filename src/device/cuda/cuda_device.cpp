@@ -15,6 +15,7 @@
 #include "device/cuda/lane_memory.h"
 #include "device/cuda/place.h"
 #include "device/cuda/pool_watch.h"
+#include "device/cuda/render.h"
 #include "device/cuda/scope.h"
 #include "device/cuda/staging_memory.h"
 #include "plan/limits.h"
@@ -141,6 +142,11 @@ class CudaDevice final : public Device {
   void place(const Placements& placements, c10::Stream stream) override {
     const Scope scope(index_);
     check(launch_place(placements, handle_of(stream)), "start the placing kernel");
+  }
+
+  void render(const images::Launch& launch, c10::Stream stream) override {
+    const Scope scope(index_);
+    check(launch_render(launch, handle_of(stream)), "start an image kernel");
   }
 
   c10::DataPtr allocate_staging(int64_t bytes) override {

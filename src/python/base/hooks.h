@@ -7,7 +7,7 @@ namespace py = pybind11;
 namespace mtc {
 
 // How the walk treats an object that is not a plain tensor, list, tuple or dict.
-enum class Treatment : uint8_t { kUntouched, kNumpy, kOwnTo, kPad };
+enum class Treatment : uint8_t { kUntouched, kNumpy, kOwnTo, kPad, kImages };
 
 // The rare and the library-specific cases, which the Python package supplies. `_C.pyi` has their
 // signatures.
@@ -23,6 +23,9 @@ struct Hooks {
   py::object new_pad;
   py::object plan_padding;
   py::object pad_plainly;
+  py::object open_deferred_pad;
+  py::object new_blobs;
+  py::object describe_images;
   py::object find_overlap;
   py::object warn_of_unmatched;
   py::object local_ranks;

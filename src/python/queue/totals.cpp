@@ -76,6 +76,9 @@ void Totals::add(QueuedBatch& batch) {
   packed_tensors += tally.packed;
   large_tensors += tally.large;
   own_to_leaves += tally.own_to;
+  deferred_images += tally.made_images;
+  decoded_images += tally.decoded_files;
+  redone_images += tally.redone_images;
   own_to_types.insert(tally.own_to_types.begin(), tally.own_to_types.end());
   source_seconds += batch.source_seconds;
   staging_seconds += batch.copy_start_seconds + copy.background_seconds();

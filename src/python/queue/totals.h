@@ -47,6 +47,10 @@ struct Totals {
   int64_t packed_tensors = 0;
   int64_t large_tensors = 0;
   int64_t own_to_leaves = 0;
+  int64_t deferred_images = 0;
+  int64_t decoded_images = 0;
+  // The images that the kernels have left to Pillow.
+  int64_t redone_images = 0;
   double source_seconds = 0;
   double staging_seconds = 0;
   double state_seconds = 0;

@@ -67,7 +67,8 @@ Copy::Copy(Walk walk, const Spec& spec, Circumstances circumstances,
       start_(current_stream_of(device_for(spec.destination.device))),
       tree_(std::move(walk.tree)),
       sources_(std::move(walk.sources)),
-      moved_(std::move(walk.moved)) {
+      moved_(std::move(walk.moved)),
+      rendering_(std::move(walk.rendering)) {
   Device& target = *start_.device;
   const bool prefetching = spec.destination.always_copy;
   if (!prefetching) {
@@ -206,6 +207,11 @@ void Copy::build() {
   raise_any_error();
   const TraceRange range("mtc_loader::rebuild");
   result_ = tree_.rebuild(results(), rebuild_for_);
+  if (const std::shared_ptr<Rendering> rendering = std::move(rendering_)) {
+    tally_.made_images = static_cast<int64_t>(rendering->made_images());
+    tally_.decoded_files = static_cast<int64_t>(rendering->decoded_files());
+    tally_.redone_images = std::ssize(rendering->left_to_pillow());
+  }
 }
 
 void Copy::hand_to(const DeviceStream& consumer, bool tracked) {

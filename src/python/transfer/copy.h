@@ -101,6 +101,8 @@ class Copy : public OwnedByProcess {
   Tree tree_;
   Sources sources_;
   std::vector<py::object> moved_;
+  // The rebuild waits for it.
+  std::shared_ptr<Rendering> rendering_;
   // These events follow the leaves' own `.to()` calls, in the streams that those were queued in.
   c10::SmallVector<EventPtr, 1> moves_done_;
   std::shared_ptr<Transfer> transfer_;

@@ -1,6 +1,10 @@
 #include "python/walk/shaper.h"
 
+#include <c10/util/accumulate.h>
+#include <pybind11/stl.h>
+
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 #include "plan/cast.h"
@@ -73,10 +77,10 @@ void Shaper::add_cast(const ArrayView& array, c10::ScalarType dtype, bool row_ma
     count(leaf);
     return;
   }
-  const Placer::Job job{.first_item = carried_.size()};
+  const size_t item = carried_.size();
   add_carried(array, array.dtype, packs(array, array.dtype), row_major);
-  const Leaf& item = carried_[job.first_item];
-  add_made(dense_view(dtype, array.sizes, carried_.output_strides(item)), packs(array, dtype), job);
+  const ArrayView shape = dense_view(dtype, array.sizes, carried_.output_strides(carried_[item]));
+  jobs_.push_back({.made = add_made(shape, packs(array, dtype), false), .first_item = item});
 }
 
 void Shaper::add_padded(std::span<const ArrayView> items, c10::ScalarType dtype,
@@ -93,11 +97,12 @@ void Shaper::add_padded(std::span<const ArrayView> items, c10::ScalarType dtype,
   if (made != dtype) {
     cast_late(dtype);
   }
-  add_made(dense_view(made, sizes, row_major_strides(sizes)), false,
-           {.first_item = carried_.size(),
-            .pads = true,
-            .pads_in_front = plan[1].cast<bool>(),
-            .fill = plan[2].cast<uint64_t>()});
+  jobs_.push_back(
+      {.made = add_made(dense_view(made, sizes, row_major_strides(sizes)), false, false),
+       .first_item = carried_.size(),
+       .pads = true,
+       .pads_in_front = plan[1].cast<bool>(),
+       .fill = plan[2].cast<uint64_t>()});
   const c10::ScalarType carried = widens_on_device(first, made) ? first.dtype : made;
   for (const ArrayView& item : items) {
     add_carried(item, carried, spec_->options.pack, true);
@@ -106,13 +111,38 @@ void Shaper::add_padded(std::span<const ArrayView> items, c10::ScalarType dtype,
   add_side(style);
 }
 
-void Shaper::add_made(const ArrayView& shape, bool packed, Placer::Job job) {
-  job.made = walk_->leaves.size();
-  jobs_.push_back(job);
-  Leaf& leaf = walk_->leaves.add(shape, packed, false);
+void Shaper::add_blob(const ArrayView& blob) {
+  blobs_.push_back(carried_.size());
+  add_carried(blob, blob.dtype, spec_->options.pack, true);
+}
+
+void Shaper::add_rendered(const py::object& description, c10::ScalarType dtype) {
+  const auto sizes = description.attr("shape").cast<std::vector<int64_t>>();
+  const auto strides = description.attr("strides").cast<std::vector<int64_t>>();
+  const py::bytes bytes = description.attr("program");
+  std::vector<double> program(py::len(bytes) / sizeof(double));
+  std::memcpy(program.data(), PyBytes_AS_STRING(bytes.ptr()), py::len(bytes));
+  if (!walk_->rendering) {
+    walk_->rendering = std::make_shared<Rendering>();
+  }
+  py::object finish =
+      call(description.attr("finisher"), py::cast(walk_->rendering), py::int_(rendered_items_));
+  rendered_items_ += c10::multiply_integers(sizes.begin(), sizes.end() - 3);
+  Node& node = walk_->tree.last();
+  node.kind = NodeKind::kCustom;
+  node.children = 1;
+  node.object = std::move(finish);
+  walk_->tree.add(nullptr);
+  const size_t made = add_made(dense_view(dtype, sizes, strides), false, spec_->options.contiguous);
+  render_jobs_.push_back({.made = made, .program = std::move(program)});
+}
+
+size_t Shaper::add_made(const ArrayView& shape, bool packed, bool row_major) {
+  Leaf& leaf = walk_->leaves.add(shape, packed, row_major);
   leaf.origin = Origin::kMade;
   walk_->tree.last().kind = NodeKind::kTensor;
   walk_->tally.bytes += leaf.bytes;
+  return walk_->leaves.size() - 1;
 }
 
 void Shaper::add_carried(const ArrayView& array, c10::ScalarType dtype, bool packed,
@@ -161,8 +191,16 @@ void Shaper::add_side(const py::tuple& style) {
 }
 
 void Shaper::finish() {
+  const size_t first_carried = walk_->leaves.size();
   if (!jobs_.empty()) {
-    walk_->device_work = std::make_shared<Placer>(std::move(jobs_), walk_->leaves.size());
+    walk_->device_work.push_back(std::make_shared<Placer>(std::move(jobs_), first_carried));
+  }
+  if (!render_jobs_.empty()) {
+    std::ranges::for_each(blobs_, [&](size_t& leaf) { leaf += first_carried; });
+    walk_->device_work.push_back(
+        std::make_shared<Renderer>(std::move(render_jobs_), std::move(blobs_), walk_->rendering));
+  }
+  if (carried_.size() > 0) {
     walk_->leaves.append(carried_);
   }
 }

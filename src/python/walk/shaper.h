@@ -7,7 +7,7 @@
 
 namespace mtc {
 
-// Adds the nodes and leaves for arrays that come out in another dtype, or padded.
+// Adds the nodes and leaves for arrays that come out in another dtype, padded or rendered.
 // See Note [Made and carried leaves].
 class Shaper {
  public:
@@ -22,6 +22,11 @@ class Shaper {
   // `style` is a Pad's value, multiple_of and side.
   void add_padded(std::span<const ArrayView> items, c10::ScalarType dtype, const py::tuple& style);
 
+  // Adds the batch's next blob, which is in host memory. See Note [Programs].
+  void add_blob(const ArrayView& blob);
+  // Makes the last node stand for the tensor of deferred images that the Python package describes.
+  void add_rendered(const py::object& description, c10::ScalarType dtype);
+
   // Makes the last node cast its one child, the next node, by `.to()` as the batch is handed over.
   void cast_late(c10::ScalarType dtype);
   // Makes the last node a Padded. Its values and its sizes are to follow, and then add_side().
@@ -34,7 +39,8 @@ class Shaper {
  private:
   bool widens_on_device(const ArrayView& array, c10::ScalarType dtype) const;
   bool packs(const ArrayView& array, c10::ScalarType dtype) const;
-  void add_made(const ArrayView& shape, bool packed, Placer::Job job);
+  // Returns the index of the leaf.
+  size_t add_made(const ArrayView& shape, bool packed, bool row_major);
   void add_carried(const ArrayView& array, c10::ScalarType dtype, bool packed, bool row_major);
   void add_sizes(std::span<const ArrayView> items, size_t rank);
   void count(const Leaf& leaf);
@@ -43,6 +49,10 @@ class Shaper {
   Walk* walk_;
   LeafList carried_;
   std::vector<Placer::Job> jobs_;
+  std::vector<Renderer::Job> render_jobs_;
+  size_t rendered_items_ = 0;
+  // Among the carried leaves.
+  std::vector<size_t> blobs_;
 };
 
 // The keys of a Padded's children.

@@ -18,6 +18,7 @@ const Treatments::Entry& Treatments::ask(PyTypeObject* type) {
     } else if (py::isinstance<Treatment>(entry.treatment)) {
       entry.is_numpy = entry.treatment.cast<Treatment>() == Treatment::kNumpy;
       entry.is_pad = entry.treatment.cast<Treatment>() == Treatment::kPad;
+      entry.is_images = entry.treatment.cast<Treatment>() == Treatment::kImages;
     }
   }
   return entries_.emplace(type, std::move(entry)).first->second;

@@ -22,6 +22,7 @@ class Treatments {
     bool is_numpy = false;
     bool is_rows = false;
     bool is_pad = false;
+    bool is_images = false;
   };
 
   Treatments(py::handle classify, bool in_worker) : classify_(classify), in_worker_(in_worker) {}

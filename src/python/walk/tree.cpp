@@ -45,8 +45,9 @@ py::list Tree::path_to_leaf(size_t leaf) const {
 }
 
 bool Tree::has_custom_nodes() const {
-  return std::ranges::any_of(nodes_,
-                             [](const Node& node) { return node.kind == NodeKind::kCustom; });
+  return std::ranges::any_of(nodes_, [](const Node& node) {
+    return node.kind == NodeKind::kCustom || node.kind == NodeKind::kImages;
+  });
 }
 
 class Tree::Rebuilder {
@@ -74,6 +75,7 @@ class Tree::Rebuilder {
       case NodeKind::kDataclass:
         return keyed(node, new_dataclass(node.object), PyObject_GenericSetAttr);
       case NodeKind::kCustom:
+      case NodeKind::kImages:
         return custom(node, index);
       case NodeKind::kPad:
         return call(hooks().new_pad, filled(checked(PyList_New(node.children))), node.object);

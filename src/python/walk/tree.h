@@ -35,6 +35,12 @@ class Tree {
     node.key = py::reinterpret_borrow<py::object>(key);
     return node;
   }
+  // Removes the last node, and returns its key.
+  py::object take_back() {
+    py::object key = std::move(nodes_.back().key);
+    nodes_.pop_back();
+    return key;
+  }
   Node& operator[](size_t node) { return nodes_[node]; }
   Node& last() { return nodes_.back(); }
   const std::vector<Node>& nodes() const { return nodes_; }

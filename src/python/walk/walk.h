@@ -11,6 +11,7 @@
 #include "engine/device_work.h"
 #include "engine/early_upload.h"
 #include "engine/output_memory.h"
+#include "engine/renderer.h"
 #include "plan/leaf.h"
 #include "python/base/spec.h"
 #include "python/walk/tree.h"
@@ -36,6 +37,9 @@ struct Tally {
   int64_t large = 0;
   int64_t own_to = 0;
   int64_t bytes = 0;
+  int64_t made_images = 0;
+  int64_t decoded_files = 0;
+  int64_t redone_images = 0;
   std::set<std::string> own_to_types;
 };
 
@@ -43,7 +47,9 @@ struct Tally {
 struct Walk {
   Tree tree;
   LeafList leaves;
-  std::shared_ptr<DeviceWork> device_work;
+  std::vector<std::shared_ptr<DeviceWork>> device_work;
+  // Null unless the batch has deferred images.
+  std::shared_ptr<Rendering> rendering;
   std::shared_ptr<const OutputMemory> output_memory;
   std::shared_ptr<EarlyUpload> early;
   Sources sources;

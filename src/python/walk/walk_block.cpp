@@ -53,6 +53,8 @@ void Walker::visit_from_block(const Cursor& cursor) {
     add_leaf(view, route_of_host_array(view), kind, reorder);
   } else if (kind == NodeKind::kPad && shapes_) {
     pad_from_block(cursor, outline.children, object);
+  } else if (kind == NodeKind::kImages && shapes_) {
+    images_from_block(cursor, outline.children, object);
   } else {
     node.kind = kind;
     node.children = outline.children;

@@ -51,6 +51,13 @@ void Walker::visit_pad(const py::object& pad) {
           .push_back(py::reinterpret_borrow<py::object>(item));
     }
   }
+  if (items.size() < tensors.size()) {
+    const py::object target = hand_off_ ? py::none() : spec_->device;
+    if (const py::object parts = call(hooks().open_deferred_pad, pad, target); !parts.is_none()) {
+      visit_custom(pad, parts.cast<py::tuple>());
+      return;
+    }
+  }
   give_empty_items_the_common_dtype(items);
   if (items.size() < tensors.size() || !Shaper::can_pad(items) ||
       route_of_host_array(items.front()) == Route::kOwnTo) {

@@ -137,6 +137,10 @@ void Walker::visit_other(py::object object, const Treatments::Entry& entry) {
     visit_pad(object);
     return;
   }
+  if (entry.is_images) {
+    visit_images(object);
+    return;
+  }
   py::object treatment = entry.treatment;
   if (!hand_off_ && is_tensor && route_of_special(tensor_of(object.ptr())) == Route::kUntouched) {
     leave_or_move(object.ptr(), Route::kUntouched);

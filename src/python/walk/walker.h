@@ -15,7 +15,7 @@
 #include "python/walk/treatments.h"
 
 // The class behind the functions of walk.h. walker.cpp has its methods for containers, and the
-// walk_*.cpp files have those for leaves, for a Pad and for a worker's block.
+// walk_*.cpp files have those for leaves, for a Pad, for deferred images and for a worker's block.
 
 namespace mtc {
 
@@ -176,6 +176,9 @@ class Walker {
   void hand_off_pad(const py::tuple& tensors, std::span<const ArrayView> items,
                     const py::tuple& style);
   void pad_plainly(const py::tuple& tensors, const py::tuple& style);
+  void visit_images(const py::object& tensor);
+  void images_from_block(const Cursor& cursor, uint32_t blobs, const py::object& description);
+  void add_rendered(const py::object& description);
   [[gnu::noinline]] bool visit_record(const py::object& object, const Treatments::Entry& entry);
   [[gnu::noinline]] void visit_other(py::object object, const Treatments::Entry& entry);
   void visit_custom(const py::object& container, const py::tuple& parts);
@@ -200,6 +203,8 @@ class Walker {
   Treatments treatments_{spec_->classify ? spec_->classify : hooks().classify, hand_off_};
   c10::SmallVector<PyObject*, 16> parents_;
   c10::SmallVector<Pending, kMaxPending> pending_;
+  // The Python object that numbers the blobs of deferred images. It is null until one is met.
+  py::object batchs_blobs_;
   // The node being visited, and the one to blame for an error.
   size_t current_ = 0;
   Walk walk_;

@@ -1,0 +1,84 @@
+"""Crops, borders, flips and quarter turns."""
+
+import functools
+import operator
+from typing import Any
+
+from PIL import Image
+
+from ..lazy import size_of, then
+from ..stand_ins import Recorded, calls, in_module, method
+from ..steps import operation
+
+_FARTHEST = 1 << 20
+# By Pillow's number: whether to mirror the columns, whether the rows, and whether to swap the two.
+_TRANSPOSES = [(1, 0, 0), (0, 1, 0), (1, 0, 1), (1, 1, 0), (0, 1, 1), (0, 0, 1), (1, 1, 1)]
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _pixel_of(_spelling: str, colour: Any) -> int:
+    return int.from_bytes(Image.new("RGB", (1, 1), colour).tobytes(), "little")
+
+
+def pixel_of(colour: Any) -> int:
+    """What Pillow makes of a colour, as the engine's pixel."""
+    return _pixel_of(repr(colour), colour)
+
+
+def colour_of(pixel: int) -> tuple[int, ...]:
+    return tuple(pixel.to_bytes(3, "little"))
+
+
+def _replay_crop(image: Image.Image, _: None, *numbers: int) -> Image.Image:
+    left, top, width, height, fill = numbers
+    if fill == 0:
+        return image.crop((left, top, left + width, top + height))
+    framed = Image.new("RGB", (width, height), colour_of(fill))
+    framed.paste(image, (-left, -top))
+    return framed
+
+
+def _replay_transpose(image: Image.Image, _: None, *numbers: int) -> Image.Image:
+    return image.transpose(Image.Transpose(_TRANSPOSES.index(numbers)))  # type: ignore[arg-type]
+
+
+_CROP = operation("crop", _replay_crop)
+_TRANSPOSE = operation("transpose", _replay_transpose)
+
+
+def _cut(image: Any, box: tuple[int, ...], fill: int, keeps_info: bool) -> Any:
+    left, top, right, bottom = box
+    size = size_of((right - left, bottom - top))
+    if max(abs(left), abs(top)) > _FARTHEST:
+        return None
+    return then(image, size, ((_CROP, None, (left, top, *size, fill)),), keeps_info)
+
+
+def _crop(_real: object, image: Any, box: Any = None) -> Any:
+    edges = (0, 0, *image.size) if box is None else tuple(int(round(x)) for x in box)  # noqa: RUF046
+    return _cut(image, edges, 0, True) if box is None or len(box) == 4 else None
+
+
+def _expand(_real: object, image: Any, border: Any = 0, fill: Any = 0) -> Any:
+    borders = (
+        border * (4 // len(border)) if type(border) is tuple and len(border) > 1 else [border] * 4
+    )
+    left, top, right, bottom = map(operator.index, borders)
+    box = -left, -top, image.width + right, image.height + bottom
+    return _cut(image, box, pixel_of(fill), False)
+
+
+def _transpose(_real: object, image: Any, method: int) -> Any:
+    numbers = dict(enumerate(_TRANSPOSES))[operator.index(method)]
+    size = image.size[::-1] if numbers[2] else image.size
+    return then(image, size, ((_TRANSPOSE, None, numbers),))
+
+
+_BOXES = calls([(2, 3, 11, 9)], [(-2.5, 3.5, 40, 9.4)], [(50, -9, 53, -2)])
+_BORDERS = calls([2], [(1, 3), (9, 80, 250)], [(1, -2, 0, 4), 77])
+# Pillow crops and flips a decoded image sooner than its pixels could be copied.
+PLACES = [
+    *method(Recorded("crop", _crop, _BOXES), for_decoded=False),
+    *method(Recorded("transpose", _transpose, calls(*zip(range(7)))), for_decoded=False),
+    in_module("PIL.ImageOps", "expand", Recorded("expand", _expand, _BORDERS)),
+]

@@ -1,0 +1,149 @@
+"""Puts functions that record in the place of those of Pillow and torchvision that make pixels."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from PIL import Image
+
+from .._compat import loaded
+from . import checks, demand
+from .lazy import LazyImage, is_pending, is_recordable, then
+from .replay import MODE, recording
+
+#: It calls the function that it is given on the image, and returns an image or a tensor.
+Example = Callable[[Callable[..., Any], Image.Image], Any]
+
+
+def calls(*argument_lists: Iterable[Any]) -> list[Example]:
+    """The examples that call the function with an image, and then these arguments."""
+    return [lambda call, image, rest=tuple(x): call(image, *rest) for x in argument_lists]  # type: ignore[misc]
+
+
+@dataclass
+class Recorded:
+    """A function of an image that can be recorded.
+
+    `record(real, image, ...)` gets the real function and its arguments, and returns its result
+    deferred. For arguments that it cannot defer, it returns None or raises an error.
+    """
+
+    name: str
+    record: Callable[..., Any]
+    #: Before the first use, each must give the same result with and without recording.
+    examples: Sequence[Example]
+
+    def around(self, real: Callable[..., Any], is_method: bool = False) -> Callable[..., Any]:
+        """A pending image's own methods record even outside a deferring transform."""
+        is_exact = functools.cache(lambda: self._passes_check(real))
+
+        @functools.wraps(real, updated=())
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if not (args and (MODE.is_recording or is_method) and is_recordable(args[0])):
+                return real(*args, **kwargs)
+            try:
+                result = self.record(real, *args, **kwargs) if is_exact() else None
+            except Exception:
+                result = None  # The real function meets the same error, or none.
+            if result is not None:
+                return result
+            why = "its arguments are not deferred" if is_exact() else "ours gives other pixels"
+            demand.note(f"Pillow ran {self.name}() on images, because {why}.")
+            if is_pending(args[0]):
+                args[0].make_pixels()
+            with recording(False):
+                return real(*args, **kwargs)
+
+        return stand_in
+
+    def _passes_check(self, real: Callable[..., Any]) -> bool:
+        record = functools.partial(self.record, real)
+        with recording(False):
+            images = [
+                checks.noise((23, 17)),
+                checks.noise((19, 29)).point(lambda x: x * x // 400 + 9),
+            ]
+            images[0].info["note"] = "kept"
+            try:
+                return all(
+                    checks.agree(example(record, then(image, image.size, ())), example(real, image))
+                    for image in images
+                    for example in self.examples
+                )
+            except Exception:
+                return False
+
+
+class Wrapper(Protocol):
+    def around(self, real: Callable[..., Any]) -> Callable[..., Any]: ...
+
+
+@dataclass
+class Place:
+    """Where programs look a function up. `owner()` gives a dict, a class, or None for now."""
+
+    owner: Callable[[], Any]
+    key: Any
+    wrapper: Wrapper
+
+
+def in_module(module: str, name: str, wrapper: Wrapper) -> Place:
+    return Place(lambda: loaded(module, "__dict__"), name, wrapper)
+
+
+def method(recorded: Recorded, for_decoded: bool) -> list[Place]:
+    """Gives lazy images the method. With `for_decoded`, it also starts to defer other images."""
+    setattr(LazyImage, recorded.name, recorded.around(getattr(Image.Image, recorded.name), True))
+    return [Place(lambda: Image.Image, recorded.name, recorded)] if for_decoded else []
+
+
+class Recorder:
+    """Keeps the stand-ins in their places for as long as any thread runs a deferring transform.
+
+    It takes no lock. A stand-in that is missing costs time, and one that stays is harmless.
+    """
+
+    def __init__(self, places: list[Place]) -> None:
+        self._unfound = places
+        self._modules_seen = 0
+        self._running: list[None] = []
+        # Each has a place's owner and key, the real function and its stand-in.
+        self._in_dicts: list[tuple[Any, ...]] = []
+        self._in_classes: list[tuple[Any, ...]] = []
+
+    def run(self, transform: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if len(sys.modules) != self._modules_seen:
+            self._find_places()
+        outer, MODE.is_recording = MODE.is_recording, True
+        self._running.append(None)
+        try:
+            self._exchange(2, 3)
+            return transform(*args, **kwargs)
+        finally:
+            MODE.is_recording = outer
+            self._running.pop()
+            if not self._running:
+                self._exchange(3, 2)
+
+    def _exchange(self, old: int, new: int) -> None:
+        """Leaves alone what somebody else has replaced."""
+        for entry in self._in_dicts:
+            if entry[0].get(entry[1]) is entry[old]:
+                entry[0][entry[1]] = entry[new]
+        for entry in self._in_classes:
+            if getattr(entry[0], entry[1]) is entry[old]:
+                setattr(entry[0], entry[1], entry[new])
+
+    def _find_places(self) -> None:
+        places, self._unfound, self._modules_seen = self._unfound, [], len(sys.modules)
+        for place in places:
+            owner = place.owner()
+            is_class = isinstance(owner, type)
+            real = (vars(owner) if is_class else owner or {}).get(place.key)
+            if real is None:
+                self._unfound.append(place)
+            else:
+                entries = self._in_classes if is_class else self._in_dicts
+                entries.append((owner, place.key, real, place.wrapper.around(real)))

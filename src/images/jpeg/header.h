@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string_view>
+
+#include "images/jpeg/prepared.h"
+
+namespace mtc::images {
+
+// Reads a file up to its scan, and fills in all but the segments and pieces. Throws
+// UnsupportedFile.
+Jpeg read_header(std::string_view file);
+
+}  // namespace mtc::images
