@@ -41,9 +41,9 @@ class Contents:
     real: torch.Tensor | None = None
 
     @staticmethod
-    def of_picture(picture: Picture, height: int, width: int) -> "Contents":
-        shape, table = torch.Size((3, height, width)), picture.table
-        return Contents(picture, shape, table.strides(height, width), table.dtype)
+    def of_picture(picture: Picture, shape: torch.Size) -> "Contents":
+        table = picture.table
+        return Contents(picture, shape, table.strides(shape[1], shape[2]), table.dtype)
 
     @staticmethod
     def of_stack(stack: Stack, shape: torch.Size, dtype: torch.dtype) -> "Contents":

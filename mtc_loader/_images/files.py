@@ -10,11 +10,15 @@ from PIL import Image, JpegImagePlugin
 
 from .._extension import _C
 from . import checks, demand
-from .lazy import CAN_BE_LAZY, LazyImage, fits
+from .lazy import CAN_BE_LAZY, LazyImage, Size, fits
 from .replay import recording
 from .steps import Blob, operation
 
 _UNLIKE = "Pillow decoded files, because its decoder gives other pixels than ours."
+
+# An image's `info`, by its file's metadata. Many files have the same, and reading it is slow.
+_INFOS: dict[bytes, dict[Any, Any]] = {}
+_MOST_INFOS, _MOST_METADATA_BYTES = 256, 4096
 
 
 class _NamedBytes(io.BytesIO):
@@ -42,12 +46,10 @@ _JPEG = operation("jpeg", _decode)
 def open_file(f: Any) -> Image.Image:
     data, name = _read(f)
     try:
-        opened = Image.open(_NamedBytes(data, name))
-        lazy = _undecoded(opened, data) if demand.defers() else None
-        if lazy is not None:
+        if demand.defers() and (lazy := _undecoded(data, name)) is not None:
             return lazy
         with recording(False):
-            return opened.convert("RGB")
+            return Image.open(_NamedBytes(data, name)).convert("RGB")
     except Exception as error:
         if len(error.args) == 1 and name not in str(error):
             error.args = (f"{error} in {name}",)
@@ -69,17 +71,35 @@ def _read(f: Any) -> tuple[bytes, str]:
     return bytes(data), repr(getattr(f, "name", f))
 
 
-def _undecoded(opened: Image.Image, data: bytes) -> LazyImage | None:
+def _undecoded(data: bytes, name: str) -> LazyImage | None:
     prepared = _C.prepare_jpeg(data)
     if isinstance(prepared, str):
         demand.note(f"Pillow decoded files that {prepared}.")
         return None
-    is_stock = type(opened).__module__ in ("PIL.JpegImagePlugin", "PIL.MpoImagePlugin")
-    if not (is_stock and opened.size == prepared[1:] and _decoders_agree()):
+    blob, size, metadata = prepared
+    if not fits(*size):
+        return None
+    info = _INFOS.get(metadata)
+    if info is None and _decoders_agree():
+        info = _read_info(data, name, size, metadata)
+    if info is None:
         demand.note(_UNLIKE)
         return None
-    steps = ((_JPEG, Blob(prepared[0]), ()),)
-    return LazyImage(steps, opened.size, opened.info.copy()) if fits(opened.size) else None
+    return LazyImage(((_JPEG, Blob(blob), ()),), size, info.copy())
+
+
+def _read_info(data: bytes, name: str, size: Size, metadata: bytes) -> dict[Any, Any] | None:
+    """Has Pillow read the header. The result is None if it would not decode the file as we do."""
+    opened = Image.open(_NamedBytes(data, name))
+    is_stock = type(opened).__module__ in ("PIL.JpegImagePlugin", "PIL.MpoImagePlugin")
+    if not is_stock or opened.size != size:
+        return None
+    is_immutable = not any(isinstance(x, (dict, list)) for x in opened.info.values())
+    if is_immutable and len(metadata) <= _MOST_METADATA_BYTES:
+        if len(_INFOS) >= _MOST_INFOS:
+            _INFOS.clear()
+        _INFOS[metadata] = opened.info
+    return opened.info
 
 
 @functools.cache

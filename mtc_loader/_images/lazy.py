@@ -8,7 +8,7 @@ from PIL import Image
 from .. import _compat
 from . import demand
 from .disguise import Disguised
-from .replay import MODE, recording, replay_image
+from .replay import MODE, replay_image
 from .steps import Blob, Steps, operation
 
 #: Before Pillow 11, an image's pixels are an attribute that cannot be made on demand.
@@ -90,29 +90,27 @@ def is_pending(image: object) -> bool:
 
 def is_recordable(image: Any) -> bool:
     """Whether `steps_of` may be asked for this object's steps."""
-    if is_pending(image):
-        return True
     cls = type(image)
+    if cls is LazyImage and image.is_pending():
+        return True
     is_stock = cls is LazyImage or (issubclass(cls, Image.Image) and cls.__module__[:4] == "PIL.")
-    return CAN_BE_LAZY and MODE.is_recording and is_stock and _is_rgb(image)
+    if not (CAN_BE_LAZY and MODE.is_recording and is_stock and image.mode == "RGB"):
+        return False
+    image.load()  # This can change the size of an image that has just been opened.
+    return image.mode == "RGB" and fits(*image.size)
 
 
-def _is_rgb(image: Image.Image) -> bool:
-    if image.mode == "RGB":
-        image.load()  # This can change the size of an image that has just been opened.
-    return image.mode == "RGB" and fits(image.size)
-
-
-def fits(size: Size) -> bool:
+def fits(width: int, height: int) -> bool:
     """Whether an image of this size can be deferred. Pillow may object to a huge one."""
-    most = min(Image.MAX_IMAGE_PIXELS or _MOST_PIXELS, _MOST_PIXELS)
-    return min(size) > 0 and max(size) <= _LONGEST_SIDE and size[0] * size[1] <= most
+    pixels, most = width * height, Image.MAX_IMAGE_PIXELS or _MOST_PIXELS
+    has_sides = 0 < width <= _LONGEST_SIDE and 0 < height <= _LONGEST_SIDE
+    return has_sides and pixels <= most and pixels <= _MOST_PIXELS
 
 
 def size_of(size: Any) -> Size:
     """Raises an error for anything but a width and a height that can be deferred."""
     width, height = map(operator.index, size)
-    if not fits((width, height)):
+    if not fits(width, height):
         raise ValueError
     return width, height
 
@@ -121,8 +119,7 @@ def steps_of(image: Any) -> Steps:
     """For an image that has pixels, the one step holds a copy of them."""
     if type(image) is LazyImage and (steps := image.recorded_steps) and image.is_pending():
         return steps
-    with recording(False):
-        return ((_PIXELS, Blob(image.tobytes("raw", "RGBX")), image.size),)
+    return ((_PIXELS, Blob(image.tobytes("raw", "RGBX")), image.size),)
 
 
 def then(image: Any, size: Size, steps: Steps, keeps_info: bool = True) -> LazyImage:

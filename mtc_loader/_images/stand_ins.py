@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from PIL import Image
 
+from .. import _compat
 from .._compat import loaded
 from . import checks, demand
 from .lazy import LazyImage, is_pending, is_recordable, then
@@ -41,7 +42,7 @@ class Recorded:
 
         @functools.wraps(real, updated=())
         def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if not (args and (MODE.is_recording or is_method) and is_recordable(args[0])):
+            if not (args and (is_method or MODE.is_recording) and is_recordable(args[0])):
                 return real(*args, **kwargs)
             try:
                 result = self.record(real, *args, **kwargs) if is_exact() else None
@@ -82,21 +83,29 @@ class Wrapper(Protocol):
 
 @dataclass
 class Place:
-    """Where programs look a function up. `owner()` gives a dict, a class, or None for now."""
+    """Where programs look a function up. `find()` gives a dict or a class, and the key in it."""
 
-    owner: Callable[[], Any]
-    key: Any
+    find: Callable[[], tuple[Any, Any]]
     wrapper: Wrapper
 
 
 def in_module(module: str, name: str, wrapper: Wrapper) -> Place:
-    return Place(lambda: loaded(module, "__dict__"), name, wrapper)
+    return Place(lambda: (loaded(module, "__dict__"), name), wrapper)
+
+
+def in_v2(functional: str, kind: tuple[str, str], wrapper: Wrapper) -> Place:
+    """The place of torchvision's kernel for a class, which is given by its module and its name."""
+    return Place(lambda: (_compat.torchvision.kernels_of(functional), loaded(*kind)), wrapper)
 
 
 def method(recorded: Recorded, for_decoded: bool) -> list[Place]:
     """Gives lazy images the method. With `for_decoded`, it also starts to defer other images."""
     setattr(LazyImage, recorded.name, recorded.around(getattr(Image.Image, recorded.name), True))
-    return [Place(lambda: Image.Image, recorded.name, recorded)] if for_decoded else []
+    return [Place(lambda: (Image.Image, recorded.name), recorded)] if for_decoded else []
+
+
+#: A place's dict or class, its key, the real function and the stand-in.
+_Exchange = tuple[Any, Any, Any, Any]
 
 
 class Recorder:
@@ -109,41 +118,45 @@ class Recorder:
         self._unfound = places
         self._modules_seen = 0
         self._running: list[None] = []
-        # Each has a place's owner and key, the real function and its stand-in.
-        self._in_dicts: list[tuple[Any, ...]] = []
-        self._in_classes: list[tuple[Any, ...]] = []
+        self._in_dicts: list[_Exchange] = []
+        self._methods: list[_Exchange] = []
 
     def run(self, transform: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if len(sys.modules) != self._modules_seen:
             self._find_places()
+        # Changing a class slows all code that uses it, and a pending image has its own methods.
+        methods = () if args and is_pending(args[0]) else self._methods
         outer, MODE.is_recording = MODE.is_recording, True
         self._running.append(None)
         try:
-            self._exchange(2, 3)
+            for owner, key, real, stand_in in self._in_dicts:
+                if owner.get(key) is real:  # Somebody else may have replaced it.
+                    owner[key] = stand_in
+            for owner, key, real, stand_in in methods:
+                if getattr(owner, key) is real:
+                    setattr(owner, key, stand_in)
             return transform(*args, **kwargs)
         finally:
             MODE.is_recording = outer
             self._running.pop()
             if not self._running:
-                self._exchange(3, 2)
+                self._restore()
 
-    def _exchange(self, old: int, new: int) -> None:
-        """Leaves alone what somebody else has replaced."""
-        for entry in self._in_dicts:
-            if entry[0].get(entry[1]) is entry[old]:
-                entry[0][entry[1]] = entry[new]
-        for entry in self._in_classes:
-            if getattr(entry[0], entry[1]) is entry[old]:
-                setattr(entry[0], entry[1], entry[new])
+    def _restore(self) -> None:
+        for owner, key, real, stand_in in self._in_dicts:
+            if owner.get(key) is stand_in:
+                owner[key] = real
+        for owner, key, real, stand_in in self._methods:
+            if getattr(owner, key) is stand_in:
+                setattr(owner, key, real)
 
     def _find_places(self) -> None:
         places, self._unfound, self._modules_seen = self._unfound, [], len(sys.modules)
         for place in places:
-            owner = place.owner()
+            owner, key = place.find()
             is_class = isinstance(owner, type)
-            real = (vars(owner) if is_class else owner or {}).get(place.key)
-            if real is None:
+            if (real := (vars(owner) if is_class else owner or {}).get(key)) is None:
                 self._unfound.append(place)
             else:
-                entries = self._in_classes if is_class else self._in_dicts
-                entries.append((owner, place.key, real, place.wrapper.around(real)))
+                entries = self._methods if is_class else self._in_dicts
+                entries.append((owner, key, real, place.wrapper.around(real)))

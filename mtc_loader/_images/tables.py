@@ -17,6 +17,7 @@ DTYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 }
 _PLANAR, _INTERLEAVED = (SIDE * SIDE, SIDE, 1), (1, 3 * SIDE, 3)
+_SCALARS = {float, int, bool, str, type(None), torch.dtype, torch.memory_format, torch.device}
 _MOST_OUTCOMES = 64
 _NOTHING = torch.empty(0, device="cpu")
 
@@ -81,10 +82,11 @@ def class_of_results(cls: Any) -> type:
 def key_of(argument: Any) -> Hashable:
     """Identifies an argument that is the same for all pixels, or raises TypeError."""
     kind = type(argument)
-    if kind in (float, int, bool, str, type(None), torch.dtype, torch.memory_format, torch.device):
-        return repr(argument)  # This tells 0.0 from -0.0, and 1 from 1.0.
+    if kind in _SCALARS:
+        return (kind, argument) if argument else repr(argument)  # This tells 0.0 from -0.0.
     if kind is tuple or kind is list:
-        return tuple(map(key_of, argument))
+        are_floats = set(map(type, argument)) == {float} and all(argument)
+        return tuple(argument if are_floats else map(key_of, argument))
     if kind is torch.Tensor and argument.is_cpu and not argument.requires_grad:  # noqa: SIM102
         if argument.numel() <= 3:
             return argument.dtype, repr(argument.tolist())

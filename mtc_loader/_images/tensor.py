@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._devices import CPU
 from . import demand
 from .contents import Contents, Picture, Stack, item_of
 from .disguise import Disguised
@@ -103,25 +104,28 @@ def _computed(value: Any, user: str) -> Any:
     return {key: _computed(x, user) for key, x in value.items()} if type(value) is dict else value
 
 
-@functools.cache
-def _class_of_images(plain: type) -> type:
-    return _TensorDisguise(plain.__name__, (DeferredTensor, plain), {"plain_class": plain})
-
-
 def _is_known_class(cls: type) -> bool:
     return cls is torch.Tensor or cls is _compat.loaded("torchvision.tv_tensors", "Image")
 
 
-def wrap(contents: Contents, plain: type) -> Any:
-    """A deferred tensor that stands for one of the class `plain`, or None if there can be none."""
+@functools.cache
+def _maker_for(plain: type) -> Callable[..., Any] | None:
     make = _compat.tensors.wrapper_maker()
     if make is None or not _is_known_class(plain):
         return None
-    cls = DeferredTensor if plain is torch.Tensor else _class_of_images(plain)
-    tensor = make(cls, contents.shape, contents.strides, dtype=contents.dtype, device="cpu")
+    DeferredTensor.is_in_use = True
+    if plain is torch.Tensor:
+        return functools.partial(make, DeferredTensor, device=CPU)
+    cls = _TensorDisguise(plain.__name__, (DeferredTensor, plain), {"plain_class": plain})
+    return functools.partial(make, cls, device=CPU)
+
+
+def wrap(contents: Contents, plain: type) -> Any:
+    """A deferred tensor that stands for one of the class `plain`, or None if there can be none."""
+    if (make := _maker_for(plain)) is None:
+        return None
+    tensor = make(contents.shape, contents.strides, dtype=contents.dtype)
     tensor.contents = contents
-    if not DeferredTensor.is_in_use:
-        DeferredTensor.is_in_use = True
     return tensor
 
 
@@ -135,7 +139,7 @@ def on_each_element(func: Callable[..., Any], args: Any, kwargs: dict[str, Any])
     if not args or (picture := _picture_of(tensor := args[0])) is None:
         return NotImplemented
     try:
-        key: Hashable = func, key_of(args[1:]), tuple(kwargs), key_of(list(kwargs.values()))
+        key: Hashable = func, *kwargs, *map(key_of, (*args[1:], *kwargs.values()))
     except TypeError:
         return NotImplemented
 
@@ -143,12 +147,12 @@ def on_each_element(func: Callable[..., Any], args: Any, kwargs: dict[str, Any])
         return func(operand, *args[1:], **kwargs)
 
     outcome: Outcome | None = picture.table.after(tensor.plain_class, key, apply)
-    if outcome is None or not _is_known_class(outcome.cls):
+    if outcome is None or _maker_for(outcome.cls) is None:
         return NotImplemented
-    patches = tuple((place, apply(values.clone())) for place, values in picture.patches)
+    patches = picture.patches and tuple((place, apply(x.clone())) for place, x in picture.patches)
     changed = Picture(picture.steps, outcome.table, patches)
     if not outcome.is_alias:
-        return wrap(Contents.of_picture(changed, *tensor.shape[1:]), outcome.cls)
+        return wrap(Contents.of_picture(changed, tensor.contents.shape), outcome.cls)
     tensor.contents.recipe = changed
     return tensor if outcome.is_operand else wrap(tensor.contents, outcome.cls)
 

@@ -20,6 +20,8 @@ from . import (
     jobs,
     overlap,
     own_loader,
+    photos,
+    recipes,
     rivals,
     saves,
     shaping,
@@ -53,7 +55,10 @@ SUITES: dict[str, Callable[[Bench], Iterator[Table]]] = {
     "overlap": overlap.steps,
     "jobs": whole_jobs.races,
     "turns": whole_jobs.close_races,
+    "photos": photos.epochs,
+    "decoding": photos.kernels,
 }
+CHARTS = {"upload": chart.draw_speedups, "photos": chart.draw_rates}
 NEED_A_GPU = {
     "download",
     "shaping",
@@ -67,6 +72,8 @@ NEED_A_GPU = {
     "overlap",
     "jobs",
     "turns",
+    "photos",
+    "decoding",
 }
 
 
@@ -77,10 +84,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--workload", nargs="+", choices=workloads.BATCHES, help="for upload, workers and trainers")
     add("--job", nargs="+", choices=jobs.JOBS, default=list(jobs.JOBS), help="for jobs and turns")
     add("--size", nargs="+", type=int, default=[], help="their batch sizes (default: their own)")
+    add("--photos", type=Path, metavar="FOLDER", help="JPEG files (default: made-up ones)")
     add("--device", help="default: the current GPU, or else the CPU")
     add("--rounds", type=int, default=5, help="turns for each rival (default: 5)")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--chart", type=Path, metavar="FILE", help="draw the upload suite (needs matplotlib)")
+    add("--chart", type=Path, metavar="FILE", help="draw upload or photos (needs matplotlib)")
     add("--loader", metavar="pkg.module:function", help="time the loader that this returns")
     add("--step", metavar="pkg.module:function", help="for --loader: run this on each batch")
     add("--batches", type=int, default=200, help="for --loader (default: 200)")
@@ -91,8 +99,10 @@ def _check(args: argparse.Namespace) -> Bench:
     for path in (args.json, args.chart):
         if path and not path.parent.is_dir():
             raise ValueError(f"there is no folder {path.parent} to write {path.name} in")
-    if args.chart and (args.loader or not {"upload", "all"} & set(args.suite)):
-        raise ValueError("--chart draws the upload suite")
+    if args.chart and (args.loader or len(CHARTS.keys() & set(args.suite)) != 1):
+        raise ValueError("--chart draws one suite: upload or photos")
+    if args.photos:
+        recipes.files_in(args.photos)
     if args.chart and rivals.optional("matplotlib") is None:
         raise ValueError("--chart needs matplotlib: pip install matplotlib")
     if args.step and not args.loader:
@@ -101,7 +111,7 @@ def _check(args: argparse.Namespace) -> Bench:
     names = args.workload or list(workloads.BATCHES)
     sizes = [positive_int("--size", size) for size in args.size]
     rounds = positive_int("--rounds", args.rounds)
-    return Bench(resolve_device(args.device), rounds, names, args.job, sizes)
+    return Bench(resolve_device(args.device), rounds, names, args.job, sizes, args.photos)
 
 
 def main() -> None:
@@ -131,12 +141,14 @@ def main() -> None:
         if name in NEED_A_GPU and not on_gpu:
             print(f"Skipped {name}: it needs a GPU.\n")
             continue
+        first = len(tables)
         for table in SUITES[name](bench):
             tables.append(table)
             print(table, flush=True)
-        if name == "upload" and args.chart:
-            hardware = torch.cuda.get_device_name() if on_gpu else "CPU"
-            chart.draw(tables[-1], hardware, args.chart)
+        if name in CHARTS and args.chart:
+            CHARTS[name](
+                tables[first], torch.cuda.get_device_name() if on_gpu else "CPU", args.chart
+            )
     if args.json:
         results = {"machine": machine, "tables": list(map(dataclasses.asdict, tables))}
         args.json.write_text(json.dumps(results, indent=1))

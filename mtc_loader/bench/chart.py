@@ -1,11 +1,12 @@
-"""Draws a table of times as speed-ups."""
+"""Draws tables of times."""
 
 from pathlib import Path
 
+from .photos import BATCH, FEW_WORKERS
 from .table import OURS, Table
 
 
-def draw(table: Table, hardware: str, path: Path) -> None:
+def draw_speedups(table: Table, hardware: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     names = list(table.rows)
@@ -28,4 +29,22 @@ def draw(table: Table, hardware: str, path: Path) -> None:
     axes.set_title(f"Speed-up of start_copy(batch).get(), {hardware}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def draw_rates(table: Table, hardware: str, path: Path) -> None:
+    """Draws the images a second of each way to load the first row's recipe."""
+    from matplotlib.figure import Figure
+
+    rates = {name: 1000 * BATCH / time for name, time in next(iter(table.rows.values())).items()}
+    names = sorted(rates, key=rates.__getitem__)
+    figure = Figure(figsize=(8, 1.1 + 0.45 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    colours = ["#2b6cb0" if name == OURS else "0.65" for name in names]
+    labels = [name if "workers" in name else f"{name}, {FEW_WORKERS} workers" for name in names]
+    bars = axes.barh(labels, [rates[name] for name in names], height=0.65, color=colours)
+    axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+    axes.margins(x=0.1)
+    axes.set_title(f"Images a second from JPEG files, {hardware}")
+    axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

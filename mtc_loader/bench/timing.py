@@ -4,6 +4,7 @@ import itertools
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -24,6 +25,8 @@ class Bench:
     jobs: Sequence[str] = ()
     #: The batch sizes to run each job with, in place of its own.
     sizes: Sequence[int] = ()
+    #: The folder of JPEG files. Without one, the suites make their own.
+    photos: Path | None = None
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

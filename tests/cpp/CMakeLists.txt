@@ -15,6 +15,7 @@ add_executable(mtc_tests
   failure_test.cpp
   fake_gpu.cpp
   flow_test.cpp
+  images_test.cpp
   placer_test.cpp
   plan_test.cpp
   reserve_test.cpp

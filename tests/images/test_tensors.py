@@ -12,6 +12,7 @@ from photos import arrives_alike, assorted, by_pillow, classic, jpeg, tv_tensors
 from support import assert_same, by_to, run_script, send_counting
 
 from mtc_loader import Pad, defer, open_image, start_copy
+from mtc_loader._images import tensor as tensor_module
 
 
 def through_a_file(tensor):
@@ -157,8 +158,9 @@ def test_the_default_dtype_is_the_conversions(engine):
         torch.set_default_dtype(torch.float32)
 
 
-def test_without_torchs_wrapper_subclasses_the_tensors_are_real(engine, take_away):
+def test_without_torchs_wrapper_subclasses_the_tensors_are_real(engine, take_away, monkeypatch):
     take_away("_make_wrapper_subclass")
+    monkeypatch.setattr(tensor_module, "_maker_for", tensor_module._maker_for.__wrapped__)
     assert arrives_alike(classic(), assorted(2), engine).deferred_images == 0
 
 

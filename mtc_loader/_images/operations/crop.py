@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 from PIL import Image
@@ -46,17 +47,16 @@ _CROP = operation("crop", _replay_crop)
 _TRANSPOSE = operation("transpose", _replay_transpose)
 
 
-def _cut(image: Any, box: tuple[int, ...], fill: int, keeps_info: bool) -> Any:
+def _cut(image: Any, box: Iterable[int], fill: int, keeps_info: bool) -> Any:
     left, top, right, bottom = box
     size = size_of((right - left, bottom - top))
-    if max(abs(left), abs(top)) > _FARTHEST:
+    if abs(left) + abs(top) > _FARTHEST:
         return None
     return then(image, size, ((_CROP, None, (left, top, *size, fill)),), keeps_info)
 
 
 def _crop(_real: object, image: Any, box: Any = None) -> Any:
-    edges = (0, 0, *image.size) if box is None else tuple(int(round(x)) for x in box)  # noqa: RUF046
-    return _cut(image, edges, 0, True) if box is None or len(box) == 4 else None
+    return _cut(image, (0, 0, *image.size) if box is None else map(round, box), 0, True)
 
 
 def _expand(_real: object, image: Any, border: Any = 0, fill: Any = 0) -> Any:
@@ -69,7 +69,7 @@ def _expand(_real: object, image: Any, border: Any = 0, fill: Any = 0) -> Any:
 
 
 def _transpose(_real: object, image: Any, method: int) -> Any:
-    numbers = dict(enumerate(_TRANSPOSES))[operator.index(method)]
+    numbers = _TRANSPOSES[method] if method >= 0 else ()
     size = image.size[::-1] if numbers[2] else image.size
     return then(image, size, ((_TRANSPOSE, None, numbers),))
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from PIL import Image, ImageEnhance
 
-from ... import _compat
 from ..lazy import then
-from ..stand_ins import Example, Place, Recorded, calls, in_module
+from ..stand_ins import Example, Recorded, calls, in_module, in_v2
 from ..steps import operation
 
 _KINDS = ["Brightness", "Color", "Contrast", "Sharpness"]
@@ -65,5 +64,5 @@ PLACES = [
     ),
     in_module("torchvision.transforms.functional", "rgb_to_grayscale", _GRAY),
     in_module("torchvision.transforms.functional", "to_grayscale", _GRAY),
-    Place(lambda: _compat.torchvision.kernels_of("rgb_to_grayscale"), Image.Image, _GRAY),
+    in_v2("rgb_to_grayscale", ("PIL.Image", "Image"), _GRAY),
 ]

@@ -4,9 +4,8 @@ from typing import Any
 
 from PIL import Image
 
-from ... import _compat
 from ..lazy import then
-from ..stand_ins import Place, Recorded, calls, in_module
+from ..stand_ins import Recorded, calls, in_module, in_v2
 from ..steps import operation
 
 
@@ -27,5 +26,5 @@ def _adjust_hue(_real: object, image: Any, hue_factor: Any) -> Any:
 _RECORDED = Recorded("adjust_hue", _adjust_hue, calls([-0.31], [-0.002], [0.0], [0.07], [0.5]))
 PLACES = [
     in_module("torchvision.transforms.functional", "adjust_hue", _RECORDED),
-    Place(lambda: _compat.torchvision.kernels_of("adjust_hue"), Image.Image, _RECORDED),
+    in_v2("adjust_hue", ("PIL.Image", "Image"), _RECORDED),
 ]

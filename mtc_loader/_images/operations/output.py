@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function
 
 from ..contents import Contents, Picture
 from ..lazy import steps_of
 from ..replay import recording
-from ..stand_ins import Recorded, calls, in_module
+from ..stand_ins import Recorded, calls, in_module, in_v2
 from ..tables import Table
 from ..tensor import on_each_element, wrap
 from .tables import ramp
@@ -25,12 +26,13 @@ def _converted(real: Callable[..., Any], *_defaults: object) -> tuple[Table | No
 
 
 def _convert(real: Callable[..., Any], image: Any) -> Any:
-    table, cls = _converted(real, torch.get_default_dtype(), torch.get_default_device())
-    if table is None or min(image.size) < 2:  # A side of 1 can have any stride.
+    device = torch.get_default_device() if has_torch_function((0,)) else None  # A mode sets it.
+    table, cls = _converted(real, torch.get_default_dtype(), device)
+    width, height = image.size
+    if table is None or width < 2 or height < 2:  # A side of 1 can have any stride.
         return None
-    return wrap(
-        Contents.of_picture(Picture(steps_of(image), table), image.height, image.width), cls
-    )
+    picture = Picture(steps_of(image), table)
+    return wrap(Contents.of_picture(picture, torch.Size((3, height, width))), cls)
 
 
 class _AsOneOperator:
@@ -55,4 +57,9 @@ PLACES = [
         ]
     ),
     in_module(_V1, "normalize", _AsOneOperator()),
+    *(
+        in_v2(name, kind, _AsOneOperator())
+        for name in ("normalize", "to_dtype")
+        for kind in (("torch", "Tensor"), ("torchvision.tv_tensors", "Image"))
+    ),
 ]

@@ -30,7 +30,7 @@ size_t header_offset(uint32_t segments, size_t scan_bytes) {
 
 }  // namespace
 
-JpegFile::JpegFile(std::string_view bytes) : bytes_(bytes), jpeg_(read_header(bytes)) {
+JpegFile::JpegFile(std::string_view bytes) : bytes_(bytes), jpeg_(read_header(bytes, metadata_)) {
   read_scan();
   const uint32_t units = jpeg_.units_across() * jpeg_.units_down();
   if (jpeg_.units_per_segment == 0 || jpeg_.units_per_segment > units) {

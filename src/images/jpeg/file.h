@@ -23,6 +23,8 @@ class JpegFile {
   explicit JpegFile(std::string_view bytes);
 
   const Jpeg& facts() const { return jpeg_; }
+  // The application segments and comments, with their markers.
+  const std::string& metadata() const { return metadata_; }
   // A multiple of 8.
   size_t prepared_bytes() const;
   void prepare(char* into) const;
@@ -33,6 +35,7 @@ class JpegFile {
   void cut_into_pieces();
 
   std::string_view bytes_;
+  std::string metadata_;
   Jpeg jpeg_{};
   std::vector<Segment> segments_;
   // The scan's own bytes, between its markers and stuffed bytes.

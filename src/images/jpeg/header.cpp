@@ -78,10 +78,11 @@ HuffmanCode code_of(std::string_view counts, std::string_view symbols, bool is_f
 
 class HeaderReader {
  public:
-  Jpeg read(std::string_view file) {
+  Jpeg read(std::string_view file, std::string& metadata) {
     require(file.starts_with("\xFF\xD8"), "are no JPEG files");
     Cursor cursor(file.substr(2));
     for (uint8_t marker = 0; marker != kScan;) {
+      const std::string_view segment = cursor.rest();
       require(cursor.byte() == 0xFF);
       marker = cursor.byte();
       const size_t length = cursor.word();
@@ -89,6 +90,9 @@ class HeaderReader {
       Cursor body(cursor.take(length - 2));
       read_segment(marker, body);
       require(body.rest().empty());
+      if (marker >= kJfif) {
+        metadata += segment.substr(0, 2 + length);
+      }
     }
     jpeg_.header_bytes = file.size() - cursor.rest().size();
     return jpeg_;
@@ -213,8 +217,8 @@ class HeaderReader {
 
 }  // namespace
 
-Jpeg read_header(std::string_view file) {
-  return HeaderReader().read(file);
+Jpeg read_header(std::string_view file, std::string& metadata) {
+  return HeaderReader().read(file, metadata);
 }
 
 }  // namespace mtc::images

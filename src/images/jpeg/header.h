@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 
 #include "images/jpeg/prepared.h"
@@ -8,6 +9,6 @@ namespace mtc::images {
 
 // Reads a file up to its scan, and fills in all but the segments and pieces. Throws
 // UnsupportedFile.
-Jpeg read_header(std::string_view file);
+Jpeg read_header(std::string_view file, std::string& metadata);
 
 }  // namespace mtc::images

@@ -12,14 +12,15 @@
 namespace mtc {
 namespace {
 
-// The prepared bytes, the width and the height, or else the reason why the file is Pillow's.
+// The prepared bytes, the size and the metadata, or else the reason why the file is Pillow's.
 py::object prepare_jpeg(const py::bytes& bytes) {
   try {
     const images::JpegFile file(bytes);
     const auto size = static_cast<Py_ssize_t>(file.prepared_bytes());
     const py::object prepared = checked(PyBytes_FromStringAndSize(nullptr, size));
     file.prepare(PyBytes_AS_STRING(prepared.ptr()));
-    return py::make_tuple(prepared, file.facts().width, file.facts().height);
+    return py::make_tuple(prepared, py::make_tuple(file.facts().width, file.facts().height),
+                          py::bytes(file.metadata()));
   } catch (const images::UnsupportedFile& reason) {
     return py::str(reason.what());
   }
