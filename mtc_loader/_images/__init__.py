@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Any, ParamSpec, TypeVar
 from . import demand
 from .demand import ImageDemand
 from .description import Blobs, describe, open_deferred_pad
-from .tensor import DeferredTensor, stacking_deferred
+from .tensor import DeferredTensor, stack_or, stacking_deferred
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -25,6 +25,7 @@ __all__ = [
     "describe",
     "open_deferred_pad",
     "open_image",
+    "stack_or",
     "stacking_deferred",
 ]
 

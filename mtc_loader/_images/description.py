@@ -50,10 +50,14 @@ class Description:
         left = rendering.left_to_pillow(first_item, torch.Size(self.shape[:-3]).numel())
         blob_at = functools.cache(lambda index: Blob(rendering.blob(index)))
         for index, steps in self._items(set(left), blob_at).items():
-            canvas = torch.empty(self.shape[-3:], dtype=self.dtype, device="cpu")
+            place = canvas_of(made[0], index)
+            # With the same strides the copy needs no kernel, and is complete when it returns.
+            canvas = torch.empty_strided(
+                place.shape, place.stride(), dtype=self.dtype, device="cpu"
+            )
             replay_item(steps, canvas)
-            with torch.inference_mode(made[0].is_inference()):
-                canvas_of(made[0], index).copy_(canvas)
+            with torch.inference_mode(place.is_inference()):
+                place.copy_(canvas)
         return self._in_its_class(made[0])
 
     def __call__(self, blobs: list[torch.Tensor], _device: object) -> Any:

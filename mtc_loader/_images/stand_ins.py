@@ -124,16 +124,16 @@ class Recorder:
     def run(self, transform: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if len(sys.modules) != self._modules_seen:
             self._find_places()
-        # Changing a class slows all code that uses it, and a pending image has its own methods.
-        methods = () if args and is_pending(args[0]) else self._methods
+        # Changing the class of images slows all code that uses it, and a pending one has its own.
+        skipped = Image.Image if args and is_pending(args[0]) else None
         outer, MODE.is_recording = MODE.is_recording, True
         self._running.append(None)
         try:
             for owner, key, real, stand_in in self._in_dicts:
                 if owner.get(key) is real:  # Somebody else may have replaced it.
                     owner[key] = stand_in
-            for owner, key, real, stand_in in methods:
-                if getattr(owner, key) is real:
+            for owner, key, real, stand_in in self._methods:
+                if owner is not skipped and getattr(owner, key) is real:
                     setattr(owner, key, stand_in)
             return transform(*args, **kwargs)
         finally:

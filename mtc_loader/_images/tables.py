@@ -18,7 +18,8 @@ DTYPES = {
 }
 _PLANAR, _INTERLEAVED = (SIDE * SIDE, SIDE, 1), (1, 3 * SIDE, 3)
 _SCALARS = {float, int, bool, str, type(None), torch.dtype, torch.memory_format, torch.device}
-_MOST_OUTCOMES = 64
+_OUTCOMES: dict[Hashable, "Outcome | None"] = {}
+_MOST_OUTCOMES = 512
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -36,7 +37,6 @@ class Table:
     def __init__(self, values: torch.Tensor) -> None:
         self._values = values.as_subclass(torch.Tensor)
         self._is_interleaved = values.stride() == _INTERLEAVED
-        self._outcomes: dict[Hashable, Outcome | None] = {}
         self.dtype = values.dtype
         self.blob = blob_of(values)
 
@@ -52,13 +52,13 @@ class Table:
 
     def after(self, cls: type, key: Hashable, apply: Callable[[Any], Any]) -> Outcome | None:
         """The outcome of an operator that treats each element alone. `key` identifies it."""
-        key = cls, key, torch.get_default_dtype(), class_of_results(cls)
+        key = self, cls, key, torch.get_default_dtype(), class_of_results(cls)
         try:
-            return self._outcomes[key]
+            return _OUTCOMES[key]
         except KeyError:
-            if len(self._outcomes) >= _MOST_OUTCOMES:  # Its arguments are drawn at random.
-                self._outcomes = {}
-            return self._outcomes.setdefault(key, self._try(cls, apply))
+            if len(_OUTCOMES) >= _MOST_OUTCOMES:  # Some arguments are drawn at random.
+                _OUTCOMES.clear()
+            return _OUTCOMES.setdefault(key, self._try(cls, apply))
 
     def _try(self, cls: Any, apply: Callable[[Any], Any]) -> Outcome | None:
         operand = self._values.clone().as_subclass(cls)

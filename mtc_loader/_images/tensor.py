@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .. import _compat
 from .._devices import CPU
@@ -18,6 +19,9 @@ _COMPUTED = (
     "Pillow made images whose tensor was given to {}(), which is not deferred. Geometry and "
     "colours are deferred in front of the conversion to a tensor."
 )
+
+
+_untraced = _compat.tensors.untraced(lambda function, *args: function(*args))
 
 
 class _TensorDisguise(Disguised, type(torch.Tensor)):  # type: ignore[misc]
@@ -79,6 +83,8 @@ class DeferredTensor(torch.Tensor, metaclass=_TensorDisguise):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            return _untraced(cls.__torch_dispatch__, func, types, args, kwargs)
         kwargs = kwargs or {}
         record = _RECORDED.get(func)
         if record is not None and (result := record(func, args, kwargs)) is not NotImplemented:
@@ -136,7 +142,7 @@ def _picture_of(tensor: Any) -> Picture | None:
 
 def on_each_element(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Records a function of one image that treats each element alone, or gives NotImplemented."""
-    if not args or (picture := _picture_of(tensor := args[0])) is None:
+    if is_dynamo_compiling() or not args or (picture := _picture_of(tensor := args[0])) is None:
         return NotImplemented
     try:
         key: Hashable = func, *kwargs, *map(key_of, (*args[1:], *kwargs.values()))
@@ -233,6 +239,14 @@ def _plain_class(tensor: Any) -> Any:
     return cls if _is_known_class(cls) else torch.Tensor
 
 
+def stack_or(otherwise: Callable[[Any], Any], samples: Sequence[Any]) -> Any:
+    """A deferred stack of the samples, or else what `otherwise` makes of the real ones."""
+    if not DeferredTensor.is_in_use:
+        return otherwise(samples)
+    stacked = _stack(None, (samples,), {})
+    return otherwise(_computed(samples, "stack")) if stacked is NotImplemented else stacked
+
+
 @contextlib.contextmanager
 def stacking_deferred() -> Iterator[None]:
     """Has `default_collate` leave deferred samples deferred. In a worker it would compute them."""
@@ -242,8 +256,7 @@ def stacking_deferred() -> Iterator[None]:
         return
 
     def stack(samples: Any, **options: Any) -> Any:
-        has_deferred = any(isinstance(x, DeferredTensor) for x in samples)
-        return torch.stack(samples) if has_deferred else parts.stack(samples, **options)
+        return stack_or(functools.partial(parts.stack, **options), samples)
 
     parts.handlers[torch.Tensor] = stack
     try:

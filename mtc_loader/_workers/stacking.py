@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from .. import _compat
-from .._images import DeferredTensor, stacking_deferred
+from .._images import stack_or, stacking_deferred
 
 _LARGEST_PACKED_BYTES = 256 * 1024
 _PLAIN_LEAVES = (torch.Tensor, np.ndarray, int, float, bool, str, bytes)
@@ -44,15 +44,17 @@ def collate(collate_fn: Callable[[Any], Any], samples: Any, holes: Holes | None)
     # The first sample decides which handlers and constructors are called.
     if type(samples) is not list or not _is_plain(samples[:1], users_types, levels=16):
         holes = None
-    handlers = parts.handlers | {torch.Tensor: partial(_stack, parts.stack, holes)}
+
+    def stack(tensors: Sequence[torch.Tensor], **options: Any) -> Any:
+        return stack_or(partial(_stack, parts.stack, holes, **options), tensors)
+
+    handlers = parts.handlers | {torch.Tensor: stack}
     return parts.collate(samples, collate_fn_map=handlers)
 
 
 def _stack(
     stock: Callable[..., Any], holes: Holes | None, samples: Sequence[torch.Tensor], **options: Any
 ) -> Any:
-    if DeferredTensor.is_in_use and any(isinstance(x, DeferredTensor) for x in samples):
-        return torch.stack(list(samples))
     # torchvision's operators drop these classes, unless its set_return_type() says otherwise.
     if _is_tv_tensor(samples[0]) and type(samples[0].new_empty(0)) is torch.Tensor:
         samples = [x.as_subclass(torch.Tensor) if _is_tv_tensor(x) else x for x in samples]

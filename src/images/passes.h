@@ -5,6 +5,7 @@
 
 #include "images/operations/affine.h"
 #include "images/operations/blur.h"
+#include "images/operations/channels.h"
 #include "images/operations/crop.h"
 #include "images/operations/enhance.h"
 #include "images/operations/hue.h"
@@ -22,7 +23,7 @@ namespace mtc::images {
 
 // A step names its operation by the place in this list.
 using Operations = List<OpenJpeg, OpenPixels, Crop, Transpose, Resize, Affine, Point, Spread,
-                        Enhance, Hue, Blur, Write, Paste>;
+                        Enhance, Hue, Permute, Blur, Write, Paste>;
 
 // An item is four bytes.
 struct Clear {
@@ -68,7 +69,8 @@ struct Pass {
 template <typename... Each, typename Visit>
 MTC_PORTABLE void visit_kernel(List<Each...> /*list*/, const Pass& pass, Visit visit) {
   const auto as = [&](auto kernel) {
-    memcpy(static_cast<void*>(&kernel), pass.arguments.data(), sizeof(kernel));
+    const auto words = pass.arguments;  // A GPU would otherwise load them byte by byte.
+    memcpy(static_cast<void*>(&kernel), &words, sizeof(kernel));
     visit(kernel);
     return true;
   };

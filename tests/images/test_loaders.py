@@ -83,6 +83,15 @@ def test_dtype_transform_and_out(engine, workers):
     assert_same(run(True), (run(False)[0], 12))
 
 
+@pytest.mark.parametrize("collate", [default_collate, own_collate])
+def test_a_worker_stacks_samples_of_mixed_dtypes_as_it_does_plainly(engine, collate):
+    def transform(image):
+        return classic()(image).to(torch.half if image.width % 2 else torch.float)
+
+    ours, plain = (loader(x, 1, transform=transform, collate_fn=collate) for x in (True, False))
+    assert_alike(Prefetcher(ours, engine), plain, engine)
+
+
 def kinds_of(samples):
     return [type(image) is torch.Tensor for image, _ in samples]
 

@@ -1,5 +1,6 @@
 """Each recorded operation, alone and in chains, gives Pillow's pixels and stays deferred."""
 
+import copy
 import random
 
 import numpy as np
@@ -64,6 +65,8 @@ OPERATIONS = {
     "sharpness": lambda x: ImageEnhance.Sharpness(x).enhance(factor()),
     "hue": lambda x: random.choice([v1, v2]).ColorJitter(hue=0.5)(x),
     "gray": lambda x: random.choice([v1, v2]).Grayscale(3)(x),
+    "channels": v2.RandomChannelPermutation(),
+    "upright": lambda x: ImageOps.exif_transpose(x),
     "blur": lambda x: x.filter(
         ImageFilter.GaussianBlur(random.choice([0, 30, random.uniform(0, 3)]))
     ),
@@ -174,9 +177,25 @@ def test_a_write_to_an_image_reaches_the_caller_and_no_earlier_result(engine):
         assert ours == theirs
 
 
+def test_an_enhancer_is_the_real_one_and_follows_changes_to_its_images(engine):
+    class Tinted(ImageEnhance.Color):
+        def __init__(self, image):
+            ImageEnhance.Color.__init__(self, image)
+            self.degenerate = self.degenerate.point(lambda level: level // 2)
+
+    def transform(image):
+        image = Tinted(image).enhance(0.5)
+        enhancer = ImageEnhance.Contrast(image)
+        assert type(copy.deepcopy(enhancer)) is ImageEnhance.Contrast
+        draw_on(image)
+        return as_tensor(enhancer.enhance(0.3))
+
+    assert arrives_alike(transform, assorted(2), engine).deferred_images == 2
+
+
 def test_pillow_and_torchvision_are_as_before_once_the_transform_has_ended():
     def functions():
-        return Image.Image.resize, ImageOps.expand, ImageEnhance.Color, v1.functional.to_tensor
+        return Image.Image.resize, ImageOps.expand, Image.blend, v1.functional.to_tensor
 
     before, inside = functions(), []
     with pytest.raises(ZeroDivisionError):

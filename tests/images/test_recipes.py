@@ -118,7 +118,12 @@ def test_views_of_one_file_share_its_bytes_and_its_decoding(engine):
 @pytest.mark.parametrize("form", ["list", "right", "left"])
 def test_detection_with_boxes_and_images_of_different_sizes(engine, way, form):
     fill = {library("PIL.Image").Image: (123, 117, 104), "others": 0}
-    geometry = [v2.RandomZoomOut(fill, (1, 2)), v2.RandomIoUCrop(), v2.RandomHorizontalFlip()]
+    geometry = [
+        v2.RandomPhotometricDistort(),
+        v2.RandomZoomOut(fill, (1, 2)),
+        v2.RandomIoUCrop(),
+        v2.RandomHorizontalFlip(),
+    ]
     transform = v2.Compose(
         [*geometry, v2.ScaleJitter((50, 50)), *tails()["ToImage"], v2.SanitizeBoundingBoxes()]
     )

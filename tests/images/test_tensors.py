@@ -1,8 +1,10 @@
 """A deferred tensor behaves as the real one does, whatever is done with it."""
 
 import copy
+import gc
 import io
 import pickle
+import random
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -105,6 +107,29 @@ def test_a_stack_may_mix_deferred_and_computed_samples(engine):
         return torch.stack([*samples, torch.full((3, 24, 24), 7.0)])
 
     assert arrives_alike(classic(), assorted(4), engine, collate=collate).deferred_images == 3
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("convert", [v1.ToTensor(), v2.ToImage()], ids=["ToTensor", "ToImage"])
+def test_compiled_code_gets_the_real_values(engine, convert):
+    to_float = torch.compile(v2.ToDtype(torch.float64, scale=True), backend="eager")
+    double = torch.compile(lambda x: x * 2, backend="eager")
+    arrives_alike(lambda x: [to_float(convert(x)), double(convert(x))], assorted(2), engine)
+
+
+def test_code_that_takes_the_address_behind_torchs_back_gets_an_error():
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(defer(v1.ToTensor())(open_image(jpeg())))
+
+
+def test_arithmetic_with_random_numbers_does_not_fill_the_memory():
+    def jitter(image):
+        return v1.ToTensor()(image).add(random.randrange(40)).mul(random.randrange(40))
+
+    image = open_image(jpeg())
+    for _ in range(3000):
+        defer(jitter)(image)
+    assert sum(type(x).__name__ == "Table" for x in gc.get_objects()) < 1100
 
 
 def test_a_stack_of_different_sizes_raises_torchs_error():

@@ -4,8 +4,12 @@ the operations whose arithmetic is in the C++ header of the same name.
 
 from .. import files  # noqa: F401  It has the replay of a file.
 from ..stand_ins import Recorder
-from . import affine, blur, crop, enhance, hue, output, resize, tables
+from . import affine, blur, channels, crop, enhance, hue, output, resize, tables
 
 RECORDER = Recorder(
-    [x for each in (affine, blur, crop, enhance, hue, output, resize, tables) for x in each.PLACES]
+    [
+        x
+        for each in (affine, blur, channels, crop, enhance, hue, output, resize, tables)
+        for x in each.PLACES
+    ]
 )

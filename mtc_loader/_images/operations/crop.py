@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from PIL import Image
+from PIL import ExifTags, Image
 
 from ..lazy import size_of, then
 from ..stand_ins import Recorded, calls, in_module, method
@@ -74,6 +74,11 @@ def _transpose(_real: object, image: Any, method: int) -> Any:
     return then(image, size, ((_TRANSPOSE, None, numbers),))
 
 
+def _exif_transpose(_real: object, image: Any) -> Any:
+    is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    return then(image, image.size, ()) if is_upright else None
+
+
 _BOXES = calls([(2, 3, 11, 9)], [(-2.5, 3.5, 40, 9.4)], [(50, -9, 53, -2)])
 _BORDERS = calls([2], [(1, 3), (9, 80, 250)], [(1, -2, 0, 4), 77])
 # Pillow crops and flips a decoded image sooner than its pixels could be copied.
@@ -81,4 +86,7 @@ PLACES = [
     *method(Recorded("crop", _crop, _BOXES), for_decoded=False),
     *method(Recorded("transpose", _transpose, calls(*zip(range(7)))), for_decoded=False),
     in_module("PIL.ImageOps", "expand", Recorded("expand", _expand, _BORDERS)),
+    in_module(
+        "PIL.ImageOps", "exif_transpose", Recorded("exif_transpose", _exif_transpose, calls([]))
+    ),
 ]

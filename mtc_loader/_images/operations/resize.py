@@ -1,6 +1,7 @@
 """Resizes with the nearest, bilinear and bicubic filters."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -63,9 +64,10 @@ def _resize(
     old, new, rule = image.size, size_of(size), _rule()
     if box is not None or reducing_gap is not None or rule is None:
         return None
+    resample = Image.Resampling.BICUBIC if resample is None else operator.index(resample)
     if resample == Image.Resampling.NEAREST:
         return affine(image, new, (old[0] / new[0], 0, 0, 0, old[1] / new[1], 0), resample, None)
-    is_cubic = 1 if resample is None else _FILTERS.index(resample)
+    is_cubic = _FILTERS.index(resample)
     return then(image, new, ((_RESIZE, None, (*new, is_cubic, rule(old, new))),))
 
 
