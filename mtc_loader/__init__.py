@@ -6,7 +6,7 @@ The modules `lightning`, `transformers` and `torchdata` hold the integrations wi
 """
 
 from . import _hooks, _integrations, _old_pickles
-from ._checkpoint import load, load_into
+from ._checkpoint import SaveHandle, load, load_into, save
 from ._containers import register_container
 from ._contiguity import contiguity_report, enforce_contiguity
 from ._copy import AsyncCopyHandle, start_copy
@@ -23,6 +23,7 @@ __all__ = [
     "Padded",
     "PrefetchStats",
     "Prefetcher",
+    "SaveHandle",
     "contiguity_report",
     "defer",
     "enforce_contiguity",
@@ -31,6 +32,7 @@ __all__ = [
     "open_image",
     "packed_collate",
     "register_container",
+    "save",
     "start_copy",
 ]
 

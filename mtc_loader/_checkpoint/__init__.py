@@ -1,4 +1,4 @@
-"""Loads checkpoints straight to a device, or into a model."""
+"""Loads checkpoints straight to a device or into a model, and saves them in the background."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from .._copy import moved_part
 from .._devices import DeviceLike, resolve_device
 from .._options import casts
 from . import formats, into, shards
+from .casting import cast
 from .filling import fill_or_copy
-from .outline import Outline
 from .reading import AS_TORCH_DOES, expect_reads
+from .saving import SaveHandle, save
 from .shards import Checkpoint, Shards
-from .targets import identity_of
+
+__all__ = ["SaveHandle", "load", "load_into", "save"]
 
 _FILES_AT_ONCE = 2
 
@@ -62,33 +63,43 @@ def load_into(
     *,
     strict: bool = True,
     weights_only: bool = AS_TORCH_DOES,
+    device: DeviceLike = None,
+    rename: Callable[[str], str | None] | None = None,
 ) -> Any:
     """Does what `target.load_state_dict(load(f, "cpu"))` does, with no second copy of the weights.
 
     It returns the `missing_keys` and the `unexpected_keys`. A tied weight needs only one of its
-    names in the file. Of a training checkpoint, it takes the entry `"state_dict"`.
+    names in the file. Of a training checkpoint, it takes the entry `"state_dict"` or `"model"`.
+    A rank reads only its own part of a DTensor. Models of Transformers and PEFT are loaded by those
+    libraries' rules, and a compiled, DDP or checkpointed model takes the plain model's file.
 
     Args:
         target: A module, or a mapping from names to the tensors to fill.
         f: As for `load`.
         strict: Whether a missing or an unexpected key is an error.
         weights_only: As for `torch.load`. False lets the file run any code.
+        device: Where to make a module's tensors that are on the meta device.
+        rename: Gives the target's key for each key of the file, or None to skip it.
 
     Raises:
-        RuntimeError: The keys or the shapes do not fit. The target is then unchanged, as it is
-            after any error of `load`'s about a file's header or size.
+        RuntimeError: The keys or the shapes do not fit, or a tensor would stay without values. The
+            target is then unchanged, as it is after any error about a file's header or size.
         TypeError: The target is neither a module nor a mapping of tensors.
 
     Example:
         missing, unexpected = load_into(model, "model.pt", strict=False)
     """
     into.require_target(target)
+    if rename is not None and not callable(rename):
+        raise TypeError(f"rename must be callable, got {rename!r}")
+    made_on = None if device is None else resolve_device(device)
+    if made_on is not None and made_on.type == "meta":
+        raise ValueError("device must be one that holds values, and not the meta device")
     with ExitStack() as stack:
         files = shards.open_all(f, stack)
-        expect_reads(files.sources, into.likely_device(target))
+        expect_reads(files.sources, made_on or into.likely_device(target))
         outlines = [formats.outline(source, weights_only) for source in files.sources]
-        state = files.merge([into.weights_of(each.content) for each in outlines], as_dict=True)
-        return into.write(target, state, outlines, strict)
+        return into.write(target, files, outlines, strict, made_on, rename)
 
 
 def _read_all(files: Shards, device: torch.device, weights_only: bool) -> list[Any]:
@@ -112,25 +123,15 @@ def _read_and_cast(
     for source, outline in zip(files.sources, outlines, strict=True):
         if outline is None or not outline.is_flat:
             content = formats.prepare(source, device, weights_only)()()
-            results.append(_cast_whole(content, device, dtype))
+            results.append(cast(content, device, dtype))
             continue
-        state = moved_part(outline.content, torch.device("meta"), dtype=dtype)
-        made: dict[Any, torch.Tensor] = {}
+        state = cast(outline.content, torch.device("meta"), dtype)
+        made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         for key, saved in outline.content.items():
-            identity = identity_of(saved), state[key].dtype
-            if identity not in made:
-                made[identity] = torch.empty_like(state[key], device=device)
-                pairs.append((made[identity], saved, outline.find(saved)))
-            state[key] = made[identity]
+            if id(blank := state[key]) not in made:
+                made[id(blank)] = blank, torch.empty_like(blank, device=device)
+                pairs.append((made[id(blank)][1], saved, outline.find(saved)))
+            state[key] = made[id(blank)][1]
         results.append(state)
     fill_or_copy(pairs)
     return results
-
-
-def _cast_whole(content: Any, device: torch.device, dtype: Any) -> Any:
-    result = moved_part(content, device, dtype=dtype, convert_numpy=False)
-    if Outline(content).is_flat:  # Ties stay, as in a cast piece by piece.
-        made: dict[Any, torch.Tensor] = {}
-        for key, saved in content.items():
-            result[key] = made.setdefault((identity_of(saved), result[key].dtype), result[key])
-    return result

@@ -34,6 +34,19 @@ class Footprint(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
 
+    @property
+    def is_solid(self) -> bool:
+        """Whether every byte of its range is one of its own."""
+        size = 1
+        for stride, count in sorted(zip(self.strides, self.shape, strict=True)):
+            if count > 1 and stride != size:
+                return False
+            size *= count
+        return True
+
+    def lies_inside(self, other: "Footprint") -> bool:
+        return self.gpu == other.gpu and other.begin <= self.begin and self.end <= other.end
+
 
 def footprint_of(tensor: torch.Tensor) -> Footprint | None:
     """The tensor's footprint, or None unless it has elements that are plain bytes in memory."""
@@ -48,6 +61,10 @@ def footprint_of(tensor: torch.Tensor) -> Footprint | None:
         steps = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         extent = (steps + 1) * tensor.itemsize
     return Footprint(tensor.get_device(), begin, begin + extent, tensor.dtype, shape, strides)
+
+
+def identity_of(tensor: torch.Tensor) -> Footprint | int:
+    return footprint_of(tensor) or id(tensor)
 
 
 def can_fill(target: torch.Tensor, place: Footprint | None, saved: torch.Tensor) -> bool:

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -43,6 +43,7 @@ _DTYPES = {
     "F8_E8M0": torch.float8_e8m0fnu,
     "F4": torch.float4_e2m1fn_x2,
 }
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def prepare(source: Input, device: torch.device, _weights_only: bool) -> Start:
@@ -118,3 +119,36 @@ def _read_slowly(source: Input, array: Array, device: torch.device) -> torch.Ten
     if sys.byteorder == "big":
         tensor.untyped_storage().byteswap(dtype)
     return tensor.to(device)
+
+
+def require_writable(name: Any, value: Any) -> None:
+    if not isinstance(name, str) or name == "__metadata__":
+        raise TypeError(f"safetensors cannot hold the key {name!r}")
+    if not isinstance(value, torch.Tensor):
+        kind = type(value).__name__
+        raise TypeError(f"safetensors holds only tensors, and {name!r} is a {kind}. Use a .pt file")
+    is_dense = value.layout == torch.strided and not (value.is_nested or value.is_meta)
+    if not is_dense or value.dtype not in _CODES or sys.byteorder != "little":
+        kind = f"{value.dtype}, {value.layout}, on {value.device}"
+        raise TypeError(f"safetensors cannot hold {name!r} ({kind}). Use a .pt file")
+
+
+def write(tensors: dict[str, torch.Tensor], file: IO[bytes]) -> None:
+    """Writes row-major CPU tensors. The widest dtypes come first, which aligns them all."""
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, tensor in ordered:
+        code, shape = _CODES[tensor.dtype], list(tensor.shape)
+        shape = [*shape[:-1], 2 * (shape or [1])[-1]] if code == "F4" else shape
+        header[name] = {
+            "dtype": code,
+            "shape": shape,
+            "data_offsets": [offset, offset + tensor.nbytes],
+        }
+        offset += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    for _, tensor in ordered:
+        file.write(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)

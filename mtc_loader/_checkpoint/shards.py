@@ -16,7 +16,7 @@ from .reading import Input
 File = str | os.PathLike[str] | IO[bytes]
 Checkpoint = File | Sequence[File]
 
-_INDEX = re.compile(r".*\.index(\.\w+)?\.json", re.DOTALL)
+_INDEX = re.compile(r".*\.index(\..+)?\.json", re.DOTALL)
 _OTHER_FRAMEWORKS = re.compile(r"\.(h5|msgpack)\.index")
 _NUMBERED = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
@@ -24,6 +24,11 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _WHOLE_MODELS = ("model", "pytorch_model", "diffusion_pytorch_model")
 _MODELS = (*_WHOLE_MODELS, "adapter_model")
 _LARGEST_INDEX = 1 << 28
+_DROPPED = (
+    "the index puts {!r} in {}, which lacks it. If it is tied to another weight, use load_into() "
+    "with a model that has this tie, or pass the list of the shards"
+)
+_DISTRIBUTED = "{} is from torch.distributed.checkpoint. Load it with dcp.load"
 
 
 class Shards(NamedTuple):
@@ -31,29 +36,54 @@ class Shards(NamedTuple):
     #: For each source, the keys that an index says it holds.
     promised: list[list[str]]
 
-    def merge(self, contents: list[Any], as_dict: bool = False) -> Any:
-        """The content of a lone file can be anything, unless it is wanted `as_dict`."""
-        if len(contents) == 1 and not as_dict and not self.promised[0]:
+    def merge(self, contents: list[Any]) -> Any:
+        """The content of a lone file can be anything."""
+        if len(contents) == 1 and not self.promised[0]:
             return contents[0]
-        homes: dict[Any, Input] = {}
+        merged, dropped = self.merge_with_gaps(contents)
+        for error in dropped.values():
+            raise error
+        return merged
+
+    def merge_with_gaps(self, contents: list[Any]) -> tuple[dict[Any, Any], dict[Any, Exception]]:
+        """Also returns the error for each key that the index lists and no shard holds."""
+        chosen: dict[Any, Input] = {}
         for source, keys, content in zip(self.sources, self.promised, contents, strict=True):
             if not isinstance(content, Mapping):
                 kind = type(content).__name__
                 raise ValueError(f"cannot load {source.name}: it holds a {kind}, and not a dict")
-            for key in content:
-                if homes.setdefault(key, source) is not source:
-                    raise ValueError(f"{key!r} is in both {homes[key].name} and {source.name}")
-            if absent := [key for key in keys if key not in content]:
-                raise ValueError(f"the index puts {absent[0]!r} in {source.name}, which lacks it")
-        items = [item for content in contents for item in content.items()]
-        if not any(isinstance(content, OrderedDict) for content in contents):
-            return dict(items)
-        return _compat.checkpoints.with_versions(OrderedDict(items), contents)
+            chosen |= dict.fromkeys(keys, source)
+        listed, items = set(chosen), []
+        for source, content in zip(self.sources, contents, strict=True):
+            for key, value in content.items():
+                if chosen.setdefault(key, source) is source:
+                    items.append((key, value))
+                elif key not in listed:  # Otherwise the index has decided.
+                    raise ValueError(f"{key!r} is in both {chosen[key].name} and {source.name}")
+        is_ordered = any(isinstance(content, OrderedDict) for content in contents)
+        merged = _compat.checkpoints.with_versions(OrderedDict(items), contents)
+        dropped: dict[Any, Exception] = {
+            key: ValueError(_DROPPED.format(key, source.name))
+            for key, source in chosen.items()
+            if key not in merged
+        }
+        return merged if is_ordered else dict(merged), dropped
 
 
 def open_all(f: Checkpoint, stack: contextlib.ExitStack) -> Shards:
     files = _files_of(f)
-    return Shards([_open(file, stack) for file, _ in files], [keys for _, keys in files])
+    sources = [_open(file, stack) for file, _ in files]
+    if isinstance(f, (str, os.PathLike)) and not files[0][1] and _holds_json(sources[0]):
+        files = _read_index(Path(sources[0].name))
+        sources = [_open(file, stack) for file, _ in files]
+    return Shards(sources, [keys for _, keys in files])
+
+
+def _holds_json(source: Input) -> bool:
+    """The first byte of a safetensors file may be a brace too, but zeros follow it."""
+    head = source.read(0, min(source.size, 64))
+    text = head.decode(json.detect_encoding(head), errors="replace")
+    return source.direct and text.lstrip().startswith("{") and "\0" not in text
 
 
 def _open(file: Any, stack: contextlib.ExitStack) -> Input:
@@ -75,6 +105,8 @@ def _files_of(f: Any) -> list[tuple[Any, list[str]]]:
     name = os.fsdecode(f)
     if os.path.isdir(name):  # noqa: PTH112  A Path would add a tenth to a small file's load.
         name = str(_checkpoint_in(Path(name)))
+    if name.endswith(".distcp"):
+        raise ValueError(_DISTRIBUTED.format(name))
     is_index = name.endswith(".json") and _INDEX.fullmatch(Path(name).name)
     return _read_index(Path(name)) if is_index else [(name, [])]
 
@@ -89,6 +121,9 @@ def _checkpoint_in(folder: Path) -> Path:
     if indexes:
         wholes = [name for name in weights if name.rpartition(".")[0] in _WHOLE_MODELS]
         found = _rivals(folder, found, wholes) if len(found + wholes) > 1 else found
+    is_model = any(name.partition(".")[0] in _MODELS for name in found)
+    if not is_model and any(name.endswith(".distcp") for name in names):
+        raise ValueError(_DISTRIBUTED.format(folder))
     if not found:
         kinds = ", ".join(_WEIGHTS)
         raise FileNotFoundError(f"{folder} holds no *.index.json, and no file ending in {kinds}")

@@ -51,7 +51,20 @@ def version_of(tensor: torch.Tensor) -> int | None:
 def wrapper_maker() -> Any:
     """The function that makes a tensor of a subclass, with a shape and no memory, or None."""
     has_all = has(torch, "_C.DisableTorchFunctionSubclass", "_C._DisableTorchDispatch")
-    return find(torch.Tensor, "_make_wrapper_subclass") if has_all else None
+    make = find(torch.Tensor, "_make_wrapper_subclass") if has_all else None
+    forbid_address = find(torch, "_C._set_throw_on_mutable_data_ptr", id)
+
+    def make_wrapper(*args: Any, **kwargs: Any) -> Any:
+        wrapper = make(*args, **kwargs)  # type: ignore[misc]
+        forbid_address(wrapper)  # An extension then gets an error, and not a null pointer.
+        return wrapper
+
+    return None if make is None else make_wrapper
+
+
+def untraced(function: Any) -> Any:
+    """What `torch.compiler.disable` gives, without importing the compiler before the first call."""
+    return find(torch, "_disable_dynamo", lambda same: same)(function)
 
 
 def without_overrides() -> Any:

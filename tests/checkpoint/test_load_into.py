@@ -230,7 +230,7 @@ def test_hooks_run_once_and_see_what_they_see_plainly(device, path, filled):
     path.write_bytes(bytes(path.stat().st_size))
     assert_same([snapshot(model), model[3].seen], [snapshot(plain), plain[3].seen])
     assert model[0].bias.data_ptr() in filled
-    assert model[0].weight.data_ptr() not in filled
+    assert model[3].weight.data_ptr() not in filled
 
 
 class Halving(nn.Linear):

@@ -57,7 +57,8 @@ def truncate(shards):
 
 
 def repeat_a_key(shards):
-    safetensors.save_file(PARTS[2] | {"0.n": torch.ones(1)}, shards[2])
+    for k in (0, 2):
+        safetensors.save_file(PARTS[k] | {"unlisted": torch.ones(1)}, shards[k])
 
 
 def drop_a_key(shards):
@@ -77,7 +78,7 @@ def leave_a_pointer(shards):
     [
         (remove, FileNotFoundError, "00003-of"),
         (truncate, ValueError, "00003-of.*truncated"),
-        (repeat_a_key, ValueError, r"'0\.n' is in both .*00001-of.*00003-of"),
+        (repeat_a_key, ValueError, r"'unlisted' is in both .*00001-of.*00003-of"),
         (drop_a_key, ValueError, r"'2\.n' in .*00003-of"),
         (save_no_dict, ValueError, "00003-of.*list"),
         (leave_a_pointer, ValueError, "00003-of.*git lfs pull"),
@@ -241,3 +242,71 @@ def test_staging_is_pinned_before_the_headers_are_read(tmp_path, call, target, p
         assert (Prefetcher([], "cpu").stats().staging_bytes > 0) == {pins}
     """
     run_script(script, target)
+
+
+def test_the_index_decides_between_two_copies(device, tmp_path, shards):
+    safetensors.save_file(
+        PARTS[2] | {key: x + 1 for key, x in (PARTS[0] | PARTS[3]).items()}, shards[2]
+    )
+    assert_is_whole(load(tmp_path, device), device)
+    target = {key: torch.zeros_like(x, device=device) for key, x in WHOLE.items()}
+    load_into(target, tmp_path)
+    assert_is_whole(target, device)
+
+
+def test_an_index_may_list_a_tied_name_that_its_shard_has_dropped(tmp_path, shards):
+    write_index(tmp_path, {key: shards[int(key[0])].name for key in [*WHOLE, "1.tied"]})
+    target = {key: torch.zeros_like(x) for key, x in WHOLE.items()}
+    assert load_into(target | {"1.tied": target["0.w"]}, tmp_path) == ([], [])
+    assert_is_whole(target)
+
+
+@pytest.mark.parametrize("name", ["index.json", "model.index (1).json", "x.index.JSON", "list"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_an_index_that_is_named_in_the_call_is_read_whatever_its_name(
+    tmp_path, shards, name, encoding
+):
+    write_index(tmp_path, {key: shards[int(key[0])].name for key in WHOLE}, encoding)
+    assert_is_whole(load((tmp_path / INDEX).rename(tmp_path / name), "cpu"))
+
+
+def test_a_variant_may_be_any_string(tmp_path, shards):
+    (tmp_path / INDEX).rename(tmp_path / "model.safetensors.index.step-100.v2.json")
+    assert_is_whole(load(tmp_path, "cpu"))
+
+
+@pytest.mark.parametrize("length", [0x7B, 0x17B, 0x207B])
+def test_a_safetensors_file_that_begins_with_a_brace_is_no_index(tmp_path, length):
+    header = json.dumps({"x": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}).ljust(length)
+    (tmp_path / "x.json").write_bytes(length.to_bytes(8, "little") + header.encode() + b"\7")
+    assert load(tmp_path / "x.json", "cpu")["x"].item() == 7
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_distributed_checkpoint_is_recognised(tmp_path):
+    library("torch.distributed.checkpoint").save(dict(WHOLE), checkpoint_id=tmp_path)
+    torch.save({}, tmp_path / "scheduler.pt")
+    for f in (tmp_path, *tmp_path.glob("*.distcp")):
+        with pytest.raises(ValueError, match=r"dcp\.load"):
+            load(f, "cpu")
+
+
+def test_a_cast_keeps_ties_at_any_depth_step_counters_and_what_cannot_be_cast(device, tmp_path):
+    weight, packed = (
+        torch.nn.Parameter(torch.rand(3)),
+        torch.ones(2).byte().view(torch.float4_e2m1fn_x2),
+    )
+    optimizer = torch.optim.Adam([weight])
+    weight.sum().backward()
+    optimizer.step()
+    optimizer.state[weight]["step"].fill_(1001)
+    model = {"a": weight.detach(), "b": weight.detach(), "step": torch.ones(()), "packed": packed}
+    torch.save({"models": [(model,)], "optimizer": optimizer.state_dict()}, tmp_path / "run.pt")
+    torch.save(model, tmp_path / "flat.pt")
+    run, flat = (load(tmp_path / x, device, dtype=torch.bfloat16) for x in ("run.pt", "flat.pt"))
+    for each in (run["models"][0][0], flat):
+        assert each["a"] is each["b"]
+        assert [x.dtype for x in each.values()] == [torch.bfloat16] * 3 + [packed.dtype]
+        assert each["packed"].view(torch.uint8).tolist() == [1, 1]
+    state = run["optimizer"]["state"][0]
+    assert (state["step"].item(), state["exp_avg"].dtype) == (1001, torch.bfloat16)

@@ -36,7 +36,7 @@ def test_the_detector_learns_the_same_with_and_without_the_prefetcher():
         ("fabric_detector", "final loss"),
         ("torchdata_nodes", "resumed exactly: True"),
         ("load_checkpoint", "weights equal: True"),
-        ("save_in_background", "its step's weights: True"),
+        ("save_in_background", "its step's state: True"),
         ("padded_text", "step 30"),
         ("uint8_images", "step 30"),
         ("cuda_graph", "learnt to add: True"),
