@@ -79,21 +79,25 @@ def predates_counter(state: object, key: str) -> bool:
     return (find(state, "_metadata", {}).get(key.rpartition(".")[0], {}).get("version") or 1) < 2
 
 
-def parts_of_storage(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype | None]:
-    """The memory of a typed or an untyped storage, and the dtype of a typed one."""
+def parts_of_storage(storage: Any) -> tuple[torch.UntypedStorage, type, int]:
+    """A storage's memory, and the class and the length by which `torch.save` describes it."""
     if isinstance(storage, torch.UntypedStorage):
-        return storage, None
-    untyped = find(storage, "_untyped_storage")
-    return storage.untyped() if untyped is None else untyped, storage.dtype
+        return storage, torch.UntypedStorage, storage.nbytes()
+    # The public ways work as well, and warn that typed storages are deprecated.
+    untyped, name_of = find(storage, "_untyped_storage"), find(storage, "_pickle_storage_type")
+    untyped = storage.untyped() if untyped is None else untyped
+    cls = getattr(torch, (name_of or storage.pickle_storage_type)())
+    return untyped, cls, untyped.nbytes() // storage.dtype.itemsize
 
 
-def storage_of(untyped: torch.UntypedStorage, dtype: torch.dtype | None) -> Any:
-    quiet = (
-        {"_internal": True} if "_internal" in _parameters_of(torch.TypedStorage.__init__) else {}
-    )
-    return (
-        untyped if dtype is None else torch.TypedStorage(wrap_storage=untyped, dtype=dtype, **quiet)
-    )
+def is_fully_sharded(model: torch.nn.Module) -> bool:
+    cls = loaded("torch.distributed.fsdp", "FSDPModule")
+    return cls is not None and any(isinstance(x, cls) for x in model.modules())
+
+
+def derives_tensors(module: torch.nn.Module) -> bool:
+    """Whether a hook may set the module's attributes before each call, as `weight_norm` does."""
+    return bool(find(module, "_forward_pre_hooks"))
 
 
 def sharded_classes() -> tuple[type, ...]:

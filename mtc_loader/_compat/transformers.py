@@ -19,6 +19,10 @@ TRAINERS_MOVERS = (
 )
 
 
+def is_imported() -> bool:
+    return loaded("transformers.modeling_utils", "PreTrainedModel") is not None
+
+
 def is_model(model: object) -> bool:
     cls = loaded("transformers.modeling_utils", "PreTrainedModel")
     return cls is not None and isinstance(model, cls)
@@ -57,9 +61,17 @@ def naming_of(model: Any, own: Mapping[str, object]) -> Naming:
     return Naming(by_rules, order)
 
 
-def tied_names(model: Any) -> dict[str, str]:
-    """The name of each weight that the configuration ties, and that of its source."""
-    return dict(find(model, "all_tied_weights_keys") or {})
+def tied_groups(model: Any) -> list[list[str]]:
+    """The names of the weights that the configuration ties. Each group begins with its source."""
+    expand, groups = find(model, "get_expanded_tied_weights_keys"), dict[str, list[str]]()
+    for name, source in (expand(all_submodels=True) if expand is not None else {}).items():
+        groups.setdefault(source, [source]).append(name)
+    return list(groups.values())
+
+
+def was_initialized(module: torch.nn.Module) -> bool:
+    """Whether the library has given the module values once. It gives none on the meta device."""
+    return bool(vars(module).get(_INITIALIZED))
 
 
 def forgiven_keys(model: Any, missing: set[str], unexpected: set[str]) -> tuple[set[str], set[str]]:
@@ -90,10 +102,12 @@ def initialize(model: Any, chosen: set[int]) -> None:
     if not chosen or run is None or loaded("transformers.initialization", "copy_") is None:
         return
     marks: dict[int, tuple[Any, bool]] = {}
-    for module in model.modules():
-        tensors = tensors_in(module).values()
-        marks[id(module)] = module, not any(id(x) in chosen for x in tensors)
-        marks |= {id(x): (x, id(x) not in chosen) for x in tensors}
+    for module in reversed(list(model.modules())):  # A parent may initialise a child's tensor.
+        own = {id(x): (x, id(x) not in chosen) for x in tensors_in(module).values()}
+        inner = [marks.get(id(x), (x, False)) for x in module.children()]
+        marks |= own | {id(module): (module, all(x[1] for x in (*own.values(), *inner)))}
+        if not chosen.isdisjoint(own):
+            _forget_lengths(module)
     before = [vars(owner).get(_INITIALIZED, MISSING) for owner, _ in marks.values()]
     for owner, is_done in marks.values():
         vars(owner)[_INITIALIZED] = is_done
@@ -103,3 +117,9 @@ def initialize(model: Any, chosen: set[int]) -> None:
         for (owner, _), mark in zip(marks.values(), before, strict=True):
             vars(owner).pop(_INITIALIZED, None)
             vars(owner).update({} if mark is MISSING else {_INITIALIZED: mark})
+
+
+def _forget_lengths(module: torch.nn.Module) -> None:
+    """A dynamic rotary embedding notes for which length it has last changed its buffers."""
+    if (original := vars(module).get("original_max_seq_len")) is not None:
+        vars(module).update({x: original for x in vars(module) if x.endswith("max_seq_len_cached")})

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -86,8 +87,8 @@ def bytes_read():
 
 
 def reads_only_its_rows(mesh):
-    path = written(expected := layers(0, 512, 1001).state_dict(), "large.safetensors")
-    model = fully_shard(layers(1, 512, 1001).to(KIND), mesh=mesh)
+    path = written(expected := layers(0, 1024, 1001).state_dict(), "large.safetensors")
+    model = fully_shard(layers(1, 1024, 1001).to(KIND), mesh=mesh)
     with mock.patch.object(torch.Tensor, "__deepcopy__", None):
         before = bytes_read()
         load_into(model, path)
@@ -108,6 +109,45 @@ def a_mixture_of_experts(mesh):
     load_alone(model, FOLDER / "mixture", device=KIND)
     assert_whole(model.state_dict(), saved.state_dict())
     assert_whole(dict(model.named_buffers()), dict(saved.named_buffers()))
+
+
+def reads_only_its_experts(mesh):
+    sizes = {"vocab_size": 8, "hidden_size": 64, "intermediate_size": 8192, "num_hidden_layers": 1}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=8, num_local_experts=4)
+    torch.manual_seed(0)
+    (saved := transformers.MixtralForCausalLM(config)).save_pretrained(FOLDER / "experts")
+    dist.barrier()
+    model = fully_shard(transformers.MixtralForCausalLM(config).to(KIND), mesh=mesh)
+    before = bytes_read()
+    load_into(model, path := FOLDER / "experts" / "model.safetensors")
+    share = (bytes_read() - before) / path.stat().st_size * mesh.size()
+    assert 0.9 < share < 1.1, share
+    assert_whole(model.state_dict(), saved.state_dict())
+
+
+def an_adapter_and_a_broken_tie(mesh):
+    def llama(is_tied):
+        torch.manual_seed(0)
+        sizes = {
+            "vocab_size": 63,
+            "hidden_size": 64,
+            "intermediate_size": 8,
+            "num_hidden_layers": 1,
+        }
+        config = transformers.LlamaConfig(**sizes, tie_word_embeddings=is_tied)
+        return transformers.LlamaForCausalLM(config)
+
+    def adapted(is_random):
+        config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=not is_random)
+        return peft.get_peft_model(llama(is_tied=False), config)
+
+    path = written(peft.get_peft_model_state_dict(saved := adapted(True)), "adapter.pt")
+    model = fully_shard(adapted(False).to(KIND), mesh=mesh)
+    assert load_into(model, path) == ([], [])
+    assert_whole(model.state_dict(), saved.state_dict())
+    path = written(llama(is_tied=False).state_dict(), "untied.pt")
+    with pytest.raises(RuntimeError, match="tie_word_embeddings=False"):
+        load_into(fully_shard(llama(is_tied=True).to(KIND), mesh=mesh), path)
 
 
 def refusals_and_ddp(mesh):
@@ -135,6 +175,8 @@ for each in (line, grid):
     fully_sharded(each, is_meta=True)
 reads_only_its_rows(line)
 a_mixture_of_experts(line)
+reads_only_its_experts(line)
+an_adapter_and_a_broken_tie(line)
 refusals_and_ddp(line)
 print("rank agrees")
 dist.destroy_process_group()

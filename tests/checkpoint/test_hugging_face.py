@@ -105,6 +105,67 @@ def test_old_names_stale_keys_and_a_tie_that_the_file_breaks(device, tmp_path):
     assert_loads_as_from_pretrained(transformers.BertForMaskedLM, tmp_path, device, "meta")
 
 
+def emptied(make):
+    with torch.device("meta"):
+        model = make()
+    for tensor in (*model.to_empty(device="cpu").parameters(), *model.buffers()):
+        tensor.detach().fill_(7)
+    return model
+
+
+@pytest.mark.parametrize("start", ["meta", "emptied"])
+@pytest.mark.parametrize("around", ["a module", "peft"])
+def test_a_model_inside_another_gets_its_buffers_and_its_ties(tmp_path, around, start):
+    def make():
+        if around == "peft":
+            return library("peft").get_peft_model(new("LlamaForCausalLM"), adapters()["lora"])
+        return nn.ModuleDict({"backbone": new("LlamaForCausalLM"), "head": nn.Linear(2, 2)})
+
+    torch.save((saved := make()).state_dict(), tmp_path / "whole.pt")
+    with torch.device("meta"):
+        model = make() if start == "meta" else emptied(make)
+    assert load_into(model, tmp_path / "whole.pt", device="cpu") == ([], [])
+    assert_same(tensors_of(model), tensors_of(saved))
+
+
+def test_an_emptied_model_gets_the_weights_that_its_class_never_saves(tmp_path):
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "max_position_embeddings": 50}
+    tokens = {"vocab_size": 64, "pad_token_id": 0, "decoder_start_token_id": 0}
+    transformers.MarianMTModel(transformers.MarianConfig(**sizes, **tokens)).save_pretrained(
+        tmp_path
+    )
+    expected = transformers.MarianMTModel.from_pretrained(tmp_path)
+    load_into(model := emptied(lambda: type(expected)(expected.config)), tmp_path)
+    assert_same(tensors_of(model), tensors_of(expected))
+
+
+def test_any_one_name_of_a_tied_weight_suffices(tmp_path):
+    saved = new("T5ForConditionalGeneration")
+    library("safetensors.torch").save_model(saved, tmp_path / "model.safetensors")
+    load_into(model := emptied(lambda: new("T5ForConditionalGeneration")), tmp_path)
+    assert_same(tensors_of(model), tensors_of(saved))
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_a_running_model_gives_the_same_logits_after_loading_its_own_weights(tmp_path, is_moved):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model = new("LlamaForCausalLM", max_position_embeddings=8, rope_parameters=rope)
+    before = output_of(model.double() if is_moved else model)
+    model.save_pretrained(tmp_path)
+    load_into(model, tmp_path)
+    assert_same(output_of(model), before)
+
+
+def test_a_buffer_and_a_head_of_the_users_stay(tmp_path):
+    (model := new("LlamaForCausalLM")).save_pretrained(tmp_path)
+    scaled = model.model.rotary_emb.inv_freq.div_(4).clone()
+    model.lm_head = nn.Linear(32, 64, bias=False)
+    head = model.lm_head.weight
+    assert load_into(model, tmp_path, strict=False).missing_keys == ["lm_head.weight"]
+    assert model.lm_head.weight is head
+    assert_same(model.model.rotary_emb.inv_freq, scaled)
+
+
 def test_modules_that_the_library_keeps_in_float32(device, tmp_path):
     (saved := new("T5ForConditionalGeneration")).save_pretrained(tmp_path)
     assert_loads_as_from_pretrained(type(saved), tmp_path, device, "meta", dtype=torch.float16)
@@ -136,7 +197,7 @@ def test_a_missing_expert_is_named_and_nothing_changes(tmp_path):
         "rename_source_key",
         "_adjust_missing_and_unexpected_keys",
         "_get_dtype_plan",
-        "all_tied_weights_keys",
+        "get_expanded_tied_weights_keys",
     ],
 )
 def test_without_a_name_of_the_librarys_a_simple_model_still_loads(tmp_path, take_away, name):
@@ -211,3 +272,14 @@ def test_an_adapter_that_does_not_fit_is_refused_and_a_whole_state_still_loads(t
     torch.save(saved.state_dict(), tmp_path / "whole.pt")
     assert load_into(model, tmp_path / "whole.pt") == ([], [])
     assert_same(dict(model.state_dict()), dict(saved.state_dict()))
+
+
+def test_a_prompt_of_another_length_or_with_a_strange_key_is_refused(tmp_path):
+    adapted("prompt", 1).save_pretrained(tmp_path)
+    state, path = load(tmp_path, "cpu"), tmp_path / "adapter_model.safetensors"
+    model = adapted("prompt", 2)
+    for change, cause in (("junk", "Unexpected.*junk"), ("prompt_embeddings", "size mismatch")):
+        save(state | {change: torch.ones(4, 32)}, path).get()
+        with pytest.raises(RuntimeError, match=cause):
+            load_into(model, tmp_path)
+        assert_same(dict(model.state_dict()), dict(adapted("prompt", 2).state_dict()))

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import zipfile
 
 import pytest
 import torch
@@ -68,6 +69,59 @@ def test_any_object_comes_back_as_from_torch_save(device, tmp_path):
     assert (got[2].untyped_storage() is got[0].untyped_storage(), got[4].note) == (True, "kept")
     assert_same(dict(module.state_dict()), by_to(dict(others[0].state_dict()), "cpu"))
     assert (torch.equal(sparse.to_dense(), base.cpu()), blank.is_meta) == (True, True)
+
+
+class Counting:
+    """Its pickle holds one more than it does."""
+
+    count = 0
+
+    def __getstate__(self):
+        return {"count": self.count + 1}
+
+
+def test_an_object_is_pickled_once(tmp_path):
+    save(Counting(), tmp_path / "x.pt").get()
+    assert torch.load(tmp_path / "x.pt", weights_only=False).count == 1
+
+
+def test_every_reader_takes_the_archive(device, tmp_path):
+    dtypes = [torch.uint8, torch.bool, torch.bfloat16, torch.uint16, torch.complex64]
+    state = {str(x): torch.ones(3 + 11 * k, device=device).to(x) for k, x in enumerate(dtypes)}
+    state |= {f"large {k}": torch.rand(9 * MIB, device=device) for k in range(3)}
+    save(state, path := tmp_path / "x.pt").get()
+    mapped = torch.load(path, mmap=True)
+    assert all(x.data_ptr() % 64 == 0 for x in mapped.values())
+    for got in (mapped, torch.load(path), load(path, "cpu")):
+        assert_same(got, by_to(state, "cpu"))
+    with zipfile.ZipFile(path) as archive:
+        assert archive.testzip() is None
+
+
+def test_the_copy_of_the_state_is_freed_without_the_collector(path):
+    script = f"""
+        import gc
+        resident = lambda: int(open("/proc/self/statm").read().split()[1]) * 4096
+        state = {{"x": torch.ones(16 * MIB)}}
+        gc.disable()
+        before = resident()
+        handles = [save(state, "{path}") for _ in range(4)]
+        handles[-1].get()
+        assert resident() - before < 48 * MIB
+    """
+    run_script(script)
+
+
+def test_a_child_process_prints_an_unseen_error(tmp_path):
+    script = f"""
+        import multiprocessing, resource
+        def child(kept=[]):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+            kept.append(save(bytes(5000), "{tmp_path}/x.pt"))
+        (process := multiprocessing.get_context("fork").Process(target=child)).start()
+        process.join()
+    """
+    assert run_script(script).stderr.count("was not saved") == 1
 
 
 def test_safetensors_are_read_by_their_own_library(device, tmp_path):

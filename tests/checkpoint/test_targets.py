@@ -231,3 +231,16 @@ def test_extra_state_may_resize_a_submodule(device, path):
     torch.save((saved := Growing(5)).state_dict(), path)
     load_into(model := Growing(2), path)
     assert torch.equal(model.table.weight, saved.table.weight)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_plain_attribute_on_the_meta_device_is_named_unless_a_hook_derives_it(tmp_path):
+    saved = nn.utils.weight_norm(nn.Linear(2, 2))
+    torch.save(saved.state_dict(), tmp_path / "x.pt")
+    with torch.device("meta"):
+        normed, plain = nn.utils.weight_norm(nn.Linear(2, 2)), nn.Linear(2, 2)
+        plain.mix = torch.eye(2)
+    load_into(normed, tmp_path / "x.pt", device="cpu")
+    assert torch.equal(normed(torch.ones(2)), saved(torch.ones(2)))
+    with pytest.raises(RuntimeError, match=r'neither parameters nor buffers.*"mix"'):
+        load_into(plain, tmp_path / "x.pt", device="cpu")

@@ -50,12 +50,16 @@ def write(
     found = survey(target)
     contents = [values_of(names.weights_of(each.content, found), each) for each in outlines]
     state, dropped = files.merge_with_gaps(contents)
+    skipped = set()
     if rename is not None:
-        state = names.renamed(state, rename)
+        new_names = {key: rename(key) for key in state}
+        skipped = {key for key, name in new_names.items() if name is None}
+        state = names.renamed(state, new_names.get)
+        skipped -= state.keys()
         dropped = {rename(key): error for key, error in dropped.items()}
     model = names.unwrapped(target)
     with Replacements(target, found, device, hugging_face.dtypes_of(model)) as replacements:
         load = functools.partial(load_state, target, replacements, dropped, strict)
         if peft.is_adapter_of(model, state, found, files):
             return peft.load_adapter(model, state, found, load)
-        return load(*hugging_face.converted(model, state, found, replacements))
+        return load(*hugging_face.converted(model, state, found, replacements, skipped))

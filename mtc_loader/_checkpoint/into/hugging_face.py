@@ -1,68 +1,20 @@
 """Loads a Transformers model by the rules of `from_pretrained`, which the library is asked for."""
 
-import copy
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 
 from ... import _compat
 from ..._compat import transformers as library
-from ..._devices import CPU
+from .fusions import Fused, Fusion
 from .loading import Conventions
 from .names import renamed
 from .replacements import Replacements
 from .survey import Survey
-from .values import Saved, Unread, read_together
-
-
-class _Fusion:
-    """One of the library's conversions, such as that of all experts into one weight."""
-
-    def __init__(self, model: Any, converter: Any, name: str) -> None:
-        self._model, self._converter, self._name = model, converter, name
-        self._results: dict[str, torch.Tensor] = {}
-        #: The key, the pattern that it has matched, and the value of each source.
-        self.sources: list[tuple[str, str, Saved]] = []
-
-    def shapes(self) -> dict[str, torch.Size]:
-        blanks = [torch.empty_like(value.tensor, device="meta") for _, _, value in self.sources]
-        try:
-            results = self._run(blanks)
-        except Exception:  # It reads values, or it fails in the same way with real tensors.
-            results = self._run(self._read(CPU, None))
-        return {name: tensor.shape for name, tensor in results.items()}
-
-    def take(self, name: str, device: torch.device, dtype: torch.dtype | None) -> torch.Tensor:
-        """Each result is kept only until it is taken."""
-        if name not in self._results:
-            self._results = self._run(self._read(device, dtype))
-        return self._results.pop(name).to(device)
-
-    def _read(self, device: torch.device, dtype: torch.dtype | None) -> list[torch.Tensor]:
-        return read_together([value for _, _, value in self.sources], device, dtype)
-
-    def _run(self, tensors: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-        converter = copy.deepcopy(self._converter)
-        for (key, pattern, _), tensor in zip(self.sources, tensors, strict=True):
-            converter.add_tensor(self._name, key, pattern, lambda tensor=tensor: tensor)
-        try:
-            results = converter.convert(self._name, model=self._model, config=self._model.config)
-        except (RuntimeError, KeyError, ValueError) as error:
-            raise RuntimeError(
-                f'The file\'s tensors do not make "{self._name}": {error}'
-            ) from error
-        return {name: x[0] if isinstance(x, list) else x for name, x in results.items()}
-
-
-class _Fused(Unread):
-    def __init__(self, fusion: _Fusion, name: str, shape: torch.Size) -> None:
-        super().__init__(shape)
-        self.fusion, self.name = fusion, name
-
-    def read(self, device: torch.device = CPU, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return self.fusion.take(self.name, device, dtype)
+from .values import Saved
 
 
 def dtypes_of(model: object) -> Callable[[str, torch.dtype], torch.dtype]:
@@ -73,28 +25,73 @@ def dtypes_of(model: object) -> Callable[[str, torch.dtype], torch.dtype]:
 
 
 def converted(
-    model: Any, state: dict[Any, Any], found: Survey, replacements: Replacements
+    model: Any,
+    state: dict[Any, Any],
+    found: Survey,
+    replacements: Replacements,
+    skipped: Collection[Any],
 ) -> tuple[dict[Any, Any], Conventions]:
-    """The state under the names of the plain model, and what else the library would do."""
-    if not library.is_model(model):
+    """The state under the names of the plain model, and what else the library would do.
+
+    One of its models inside another module has no files of its own, so only its ties and its
+    buffers follow the library. `skipped` has the keys of the file that the user has left out.
+    """
+    inner = dict(_models_in(model, ""))
+    if not inner:
         return state, Conventions()
-    own = found.by_plain_name
-    if not all(key in own or found.expects(key) for key in state):
+    own, forgiven = found.by_plain_name, set[str]()
+    if "" in inner and not all(key in own or found.expects(key) for key in state):
         state = _with_the_models_names(model, state, own)
-    _follow_ties(model, state, own, replacements)
+    for prefix, each in inner.items():
+        for group in library.tied_groups(each):
+            names = [x for x in group if prefix + x in own and prefix + x not in skipped]
+            values = {x: state.get(prefix + x, state.get(own[prefix + x])) for x in names}
+            _follow_ties(each, values, replacements)
     found = replacements.survey()
-    absent = {name for name, key in own.items() if name not in state and key not in state}
-    unknown = {key for key in state if isinstance(key, str) and not found.expects(key)}
-    forgiven, stale = library.forgiven_keys(model, absent, unknown)
-    for key in stale:
-        del state[key]
+    if "" in inner:
+        absent = {name for name, key in own.items() if name not in state and key not in state}
+        unknown = {key for key in state if isinstance(key, str) and not found.expects(key)}
+        forgiven, stale = library.forgiven_keys(model, absent, unknown)
+        for key in stale:
+            del state[key]
+    excused = {own[name] for name in forgiven}
+    prepared = _without_values(inner.values(), found, excused, replacements)
+
+    def prepare() -> None:
+        for each in inner.values():
+            library.initialize(each, set(prepared))
+
+    return state, Conventions(excused, (), prepare, prepared)
+
+
+def _models_in(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """The outermost of the library's models, each with the prefix of its plain names."""
+    if library.is_model(module):
+        yield prefix, module
+    elif isinstance(module, torch.nn.Module) and library.is_imported():
+        wrapped = _compat.checkpoints.wrapped_child(module)[0]
+        for name, child in module.named_children():
+            yield from _models_in(child, prefix if name == wrapped else f"{prefix}{name}.")
+
+
+def _without_values(
+    models: Collection[Any], found: Survey, excused: set[str], replacements: Replacements
+) -> dict[int, torch.Tensor]:
+    """By their ids, the tensors that the file does not fill and that may hold no values.
+
+    Nothing marks what `to_empty()` leaves. So a buffer that is never saved counts as empty, unless
+    its module was initialised and it has been written since it was allocated.
+    """
     saved = set(map(id, found.tensors.values()))
-    tensors = [x for each in model.modules() for x in _compat.checkpoints.tensors_in(each).values()]
-    # After to_empty(), a buffer that no file holds has no values either.
-    prepared = {id(x) for x in tensors if id(x) not in saved}
-    prepared |= {id(found.tensors.get(own[name])) for name in forgiven} & replacements.empty.keys()
-    prepare = functools.partial(library.initialize, model, prepared)
-    return state, Conventions({own[name] for name in forgiven}, (), prepare, prepared)
+    given = {id(x) for key, x in found.tensors.items() if key not in excused}
+    chosen = {}
+    for module in (x for model in models for x in model.modules()):
+        was_initialized = library.was_initialized(module)
+        for x in _compat.checkpoints.tensors_in(module).values():
+            has_values = was_initialized and (id(x) in saved or _compat.tensors.version_of(x))
+            if id(x) not in given and (id(x) in replacements.empty or not has_values):
+                chosen[id(x)] = x
+    return chosen
 
 
 def _with_the_models_names(
@@ -102,46 +99,57 @@ def _with_the_models_names(
 ) -> dict[Any, Any]:
     naming = library.naming_of(model, own)
     names: dict[Any, Any] = {}
-    fusions: dict[str, _Fusion] = {}
+    fusions: dict[str, Fusion] = {}
     for key in sorted((key for key in state if isinstance(key, str)), key=naming.order):
         name, converter, pattern = naming.of(key)
         if name in own and converter is not None and isinstance(state[key], Saved):
-            fusion = fusions.setdefault(name, _Fusion(model, converter, name))
+            fusion = fusions.setdefault(name, Fusion(model, converter, name))
             fusion.sources.append((key, pattern, state[key]))
             names[key] = None
         elif converter is None and (name in own or key not in own.values()):
             names[key] = name
     result = renamed(state, lambda key: names.get(key, key))
     for fusion in fusions.values():
-        result.update({name: _Fused(fusion, name, x) for name, x in fusion.shapes().items()})
+        result.update({name: Fused(fusion, name, x) for name, x in fusion.shapes().items()})
     return result
 
 
-def _follow_ties(
-    model: Any, state: dict[Any, Any], own: dict[str, str], replacements: Replacements
-) -> None:
-    """Ties what the file has once, which `to_empty()` unties, and unties what differs there."""
+def _follow_ties(model: Any, values: dict[str, Any], replacements: Replacements) -> None:
+    """Ties what the file has once, which `to_empty()` unties, and unties what differs there.
 
-    def place(name: str) -> tuple[torch.nn.Module, str]:
-        path, _, attribute = name.rpartition(".")
-        return model.get_submodule(path), attribute
+    `values` has each name of one tied weight, with the file's value or None.
+    """
+    places = {x: (model.get_submodule(x.rpartition(".")[0]), x.rpartition(".")[2]) for x in values}
+    lead = next((name for name, value in values.items() if value is not None), None)
+    if lead is None:
+        return
+    shared, is_blank = getattr(*places[lead]), not library.was_initialized(model)
+    for name, value in values.items():
+        tensor = getattr(*places[name])
+        if tensor is shared and _differ(values[lead], value):
+            _announce_untying(model, name, lead)
+            replacements.untie(*places[name])
+        elif tensor is not shared and tensor.shape == shared.shape:
+            # In a model that has had values, a module that has not is one that the user put there.
+            is_lacking = value is None and (is_blank or library.was_initialized(places[name][0]))
+            is_equal = value is not None and is_blank and not _differ(values[lead], value)
+            if (is_lacking or is_equal) and not _compat.checkpoints.is_fully_sharded(model):
+                replacements.replace(*places[name], shared)
+                replacements.empty.pop(id(tensor), None)
 
-    for pair in library.tied_names(model).items():
-        if not all(name in own for name in pair):
-            continue
-        values = [state.get(name, state.get(own[name])) for name in pair]
-        tensors = [getattr(*place(name)) for name in pair]
-        if values.count(None) == 1 and tensors[0] is not tensors[1]:
-            lacking = values.index(None)
-            if tensors[0].shape == tensors[1].shape:
-                replacements.replace(*place(pair[lacking]), tensors[1 - lacking])
-                replacements.empty.pop(id(tensors[lacking]), None)
-        elif tensors[0] is tensors[1] and _differ(*values):
-            replacements.untie(*place(pair[0]))
+
+def _announce_untying(model: Any, name: str, lead: str) -> None:
+    problem = f'The model ties "{name}" to "{lead}", and the file has other values for each.'
+    cure = "Set tie_word_embeddings=False in its configuration."
+    if _compat.checkpoints.is_fully_sharded(model):
+        raise RuntimeError(f"{problem} FSDP cannot untie them. {cure}")
+    warnings.warn(f"{problem} It gets a parameter that no optimizer has yet. {cure}", stacklevel=1)
 
 
 def _differ(one: Any, other: Any) -> bool:
     if not (isinstance(one, Saved) and isinstance(other, Saved)) or one.shape != other.shape:
         return False
-    is_same = one.tensor.is_set_to(other.tensor)
-    return not is_same and not torch.equal(one.tensor, other.tensor.to(one.tensor.dtype))
+    first, second = one.tensor, other.tensor.to(one.tensor.dtype)
+    if first.is_set_to(second) or torch.equal(first, second):
+        return False
+    return not bool(first.isnan().any()) or not torch.equal(first.nan_to_num(), second.nan_to_num())

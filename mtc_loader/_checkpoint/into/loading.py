@@ -26,8 +26,8 @@ class Conventions:
     missing: Sequence[str] = ()
     #: Runs once the checks have passed. It gives values to tensors that no file holds.
     prepare: Callable[[], None] = lambda: None
-    #: The ids of the tensors that it has to give values to.
-    prepared: set[int] = field(default_factory=set)
+    #: The tensors that it has to give values to, by their ids.
+    prepared: dict[int, torch.Tensor] = field(default_factory=dict)
 
 
 def load_state(
@@ -54,7 +54,8 @@ def load_state(
     # the load fails for that, the tensors are put back as they were.
     may_fail = bool(misfits.errors(strict)) or misfits.unexpected != final.unexpected
     awaited = _check_empty(target, replacements, found, state, conventions, final)
-    at_risk = [x for x in found.tensors.values() if id(x) not in replacements.empty]
+    written = [*found.tensors.values(), *conventions.prepared.values()]
+    at_risk = [x for x in written if id(x) not in replacements.empty]
     with _undone_on_error(at_risk if may_fail else ()):
         _prepare(target, replacements, conventions)
         result = _write(target, state, found, strict, misfits, set(final.unexpected))

@@ -21,6 +21,16 @@ def _like(old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return new
 
 
+def _meta_attributes(model: Module) -> Iterator[str]:
+    """The modules of Transformers are made to be built on the meta device, and are left out."""
+    for prefix, module in Module.named_modules(model):
+        is_safe = type(module).__module__.startswith("transformers.")
+        if not is_safe and not _compat.checkpoints.derives_tensors(module):
+            for name, value in vars(module).items():
+                if isinstance(value, torch.Tensor) and value.is_meta:
+                    yield f"{prefix}.{name}".lstrip(".")
+
+
 class Replacements:
     """A context in which the target has no meta tensors. An error puts all old tensors back."""
 
@@ -45,6 +55,11 @@ class Replacements:
                 raise RuntimeError(
                     f"These tensors are on the meta device, where nothing can be loaded: "
                     f"{quoted(on_meta)}. Pass a module, and with device= where to make them."
+                )
+            if lost := list(_meta_attributes(self._target)):
+                raise RuntimeError(
+                    f"These tensors of the meta device are neither parameters nor buffers, so no "
+                    f"file gives them values: {quoted(lost)}. Make them on a real device."
                 )
             self._make_real(places, self._device)
         return self

@@ -39,9 +39,7 @@ class Unread:
         raise NotImplementedError
 
     def write_to(self, target: torch.Tensor, queue: "CopyQueue") -> None:
-        value = self.read(target.device, target.dtype)
-        for part, index in parts_of(target):
-            queue.add(part, value[index], None)
+        raise NotImplementedError
 
     @classmethod
     def __torch_function__(cls, func: Any, _types: Any, args: Any, kwargs: Any = None) -> Any:
@@ -116,7 +114,9 @@ def read_all(state: dict[Any, Any], keys: Iterable[Any]) -> None:
     """Replaces these values by what `torch.load` gives, apart from files that may change later."""
     to_copy = {}
     for key in keys:
-        if not isinstance(value := state[key], Unread):
+        if is_sharded(value := state[key]):
+            continue  # PyTorch cannot copy a shard that is a view.
+        if not isinstance(value, Unread):
             to_copy[key] = value
         elif not isinstance(value, Saved):
             state[key] = value.read()

@@ -1,5 +1,6 @@
 """Saves a state in the background."""
 
+import multiprocessing
 import os
 import sys
 import threading
@@ -23,11 +24,13 @@ class _Outcome:
     path: Path
     error: BaseException | None = None
     was_seen: bool = False
+    prints_at_once: bool = False
     process: int = field(default_factory=os.getpid)
     ended: threading.Event = field(default_factory=threading.Event)
 
     def print_unseen_error(self) -> None:
         if self.error is not None and not self.was_seen and self.process == os.getpid():
+            self.was_seen = True
             print(f"mtc_loader: {self.path} was not saved:", file=sys.stderr)
             traceback.print_exception(self.error)
 
@@ -100,6 +103,9 @@ def save(state: Any, path: str | os.PathLike[str]) -> SaveHandle:
     writer = threading.Thread(
         target=_run, args=([write], outcome), name="mtc_loader writer", daemon=False
     )
+    # No exit handler runs in a child of multiprocessing, and none is added while the program exits.
+    is_ending = not threading.main_thread().is_alive()
+    outcome.prints_at_once = is_ending or multiprocessing.parent_process() is not None
     _unfinished.append((outcome, handle))
     try:
         writer.start()
@@ -117,6 +123,8 @@ def _run(writes: list[Callable[[IO[bytes]], None]], outcome: _Outcome) -> None:
             writes.pop()(file)
     except BaseException as error:
         outcome.error = _first_cause(error, outcome.path)
+        if outcome.prints_at_once:
+            outcome.print_unseen_error()
     finally:
         handle = _unfinished.popleft()[1]
         outcome.ended.set()
@@ -124,7 +132,7 @@ def _run(writes: list[Callable[[IO[bytes]], None]], outcome: _Outcome) -> None:
 
 
 def _first_cause(error: BaseException, path: Path) -> BaseException:
-    """torch.save follows an error of its file with one of its own, which names no cause."""
+    """The error of the file, under its name. The frames are cleared, as they hold the state."""
     cause: BaseException | None = error
     while cause is not None:
         traceback.clear_frames(cause.__traceback__)

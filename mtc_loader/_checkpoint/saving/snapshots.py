@@ -10,8 +10,11 @@ import torch
 from ... import _compat
 from ..._copy import start_copy
 from .. import safetensors
+from . import archive
 
 Write = Callable[[IO[bytes]], None]
+# A download starts once so much has been pickled, so that the bus works while the pickling goes on.
+_GROUP_BYTES = 64 << 20
 
 
 def _refuse_sharded(value: object) -> None:
@@ -52,51 +55,34 @@ def as_safetensors(state: Any) -> Write:
 
 
 class _Taker(pickle.Pickler):
-    """Pickles all but the storages, which it lists. That fixes every object, and keeps the ties."""
+    """Pickles as `torch.save` does, and starts a copy of each storage that it meets."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.storages: dict[int, torch.UntypedStorage] = {}
-        # These are held, so that no other object gets one's id.
-        self._tensors: list[torch.Tensor] = []
+        super().__init__(file, torch.serialization.DEFAULT_PROTOCOL)
+        self.groups: list[Callable[[], list[torch.Tensor]]] = []
+        # The storages are held, so that no other one gets their id.
+        self._numbers: dict[tuple[int, type], tuple[int, torch.UntypedStorage]] = {}
+        self._waiting: list[torch.Tensor] = []
+        self._waiting_bytes = 0
 
     def persistent_id(self, obj: Any) -> Any:
         if isinstance(obj, torch.Tensor):
-            if not _is_simple(obj):
-                _refuse_sharded(obj)
-                return None
-            self._tensors.append(obj)  # PyTorch's own way takes ten times as long.
-            place = obj.storage_offset(), tuple(obj.shape), obj.stride()
-            return self._number_of(obj.untyped_storage()), obj.dtype, id(obj), place
-        if torch.is_storage(obj):
-            storage, dtype = _compat.checkpoints.parts_of_storage(obj)
-            return self._number_of(storage), dtype, None, None
-        return None
+            _refuse_sharded(obj)
+        if not torch.is_storage(obj):
+            return None
+        storage, cls, length = _compat.checkpoints.parts_of_storage(obj)
+        if (key := (id(storage), cls)) not in self._numbers:
+            self._numbers[key] = len(self._numbers), storage
+            blank = torch.empty(0, dtype=torch.uint8, device=storage.device)
+            self._waiting.append(blank.set_(storage))
+            self._waiting_bytes += storage.nbytes()
+            if self._waiting_bytes >= _GROUP_BYTES:
+                self.start_group()
+        return "storage", cls, str(self._numbers[key][0]), "cpu", length
 
-    def _number_of(self, storage: torch.UntypedStorage) -> int:
-        self.storages[id(storage)] = storage
-        return id(storage)
-
-
-def _is_simple(tensor: torch.Tensor) -> bool:
-    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or vars(tensor):
-        return False
-    is_odd = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    return not (is_odd or tensor.requires_grad or tensor.is_meta)
-
-
-class _Rebuilder(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], storages: dict[int, torch.UntypedStorage]) -> None:
-        super().__init__(file)
-        self._storages = storages
-        self._tensors: dict[int, torch.Tensor] = {}
-
-    def persistent_load(self, pid: Any) -> Any:
-        number, dtype, identity, place = pid
-        if place is None:
-            return _compat.checkpoints.storage_of(self._storages[number], dtype)
-        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(self._storages[number], *place)
-        return self._tensors.setdefault(identity, tensor)
+    def start_group(self) -> None:
+        self.groups.append(_on_host(self._waiting))
+        self._waiting, self._waiting_bytes = [], 0
 
 
 def as_pickle(state: Any) -> Write:
@@ -105,16 +91,8 @@ def as_pickle(state: Any) -> Write:
         taker.dump(state)
     except (AttributeError, pickle.PicklingError) as error:
         raise TypeError(f"the state cannot be pickled: {error}") from error
-    numbers = list(taker.storages)
-    finish = _on_host(
-        [
-            torch.empty(0, dtype=torch.uint8, device=x.device).set_(x)
-            for x in taker.storages.values()
-        ]
+    taker.start_group()
+    groups = taker.groups
+    return lambda file: archive.write(
+        pickled.getvalue(), [x for finish in groups for x in finish()], file
     )
-
-    def write(file: IO[bytes]) -> None:
-        storages = {n: x.untyped_storage() for n, x in zip(numbers, finish(), strict=True)}
-        torch.save(_Rebuilder(io.BytesIO(pickled.getvalue()), storages).load(), file)
-
-    return write
