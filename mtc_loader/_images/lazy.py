@@ -96,7 +96,8 @@ def is_recordable(image: Any) -> bool:
     is_stock = cls is LazyImage or (issubclass(cls, Image.Image) and cls.__module__[:4] == "PIL.")
     if not (CAN_BE_LAZY and MODE.is_recording and is_stock and image.mode == "RGB"):
         return False
-    image.load()  # This can change the size of an image that has just been opened.
+    if cls is not Image.Image:
+        image.load()  # This can change the size of an image that has just been opened.
     return image.mode == "RGB" and fits(*image.size)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from PIL import Image
+from torch.utils.data import get_worker_info
 
 from .. import _compat
 from .._compat import loaded
@@ -112,6 +113,7 @@ class Recorder:
     """Keeps the stand-ins in their places for as long as any thread runs a deferring transform.
 
     It takes no lock. A stand-in that is missing costs time, and one that stays is harmless.
+    Changing the class of images slows all code that uses it, so a worker leaves the methods there.
     """
 
     def __init__(self, places: list[Place]) -> None:
@@ -124,8 +126,7 @@ class Recorder:
     def run(self, transform: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if len(sys.modules) != self._modules_seen:
             self._find_places()
-        # Changing the class of images slows all code that uses it, and a pending one has its own.
-        skipped = Image.Image if args and is_pending(args[0]) else None
+        skipped = Image.Image if args and is_pending(args[0]) else None  # It has its own methods.
         outer, MODE.is_recording = MODE.is_recording, True
         self._running.append(None)
         try:
@@ -135,6 +136,8 @@ class Recorder:
             for owner, key, real, stand_in in self._methods:
                 if owner is not skipped and getattr(owner, key) is real:
                     setattr(owner, key, stand_in)
+            if self._methods and skipped is None and get_worker_info() is not None:
+                self._methods = []
             return transform(*args, **kwargs)
         finally:
             MODE.is_recording = outer

@@ -85,8 +85,10 @@ def key_of(argument: Any) -> Hashable:
     if kind in _SCALARS:
         return (kind, argument) if argument else repr(argument)  # This tells 0.0 from -0.0.
     if kind is tuple or kind is list:
-        are_floats = set(map(type, argument)) == {float} and all(argument)
-        return tuple(argument if are_floats else map(key_of, argument))
+        for item in argument:
+            if type(item) is not float or not item:
+                return tuple(map(key_of, argument))
+        return tuple(argument)
     if kind is torch.Tensor and argument.is_cpu and not argument.requires_grad:  # noqa: SIM102
         if argument.numel() <= 3:
             return argument.dtype, repr(argument.tolist())

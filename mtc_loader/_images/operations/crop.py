@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
-from ..lazy import size_of, then
+from ..lazy import fits, then
 from ..stand_ins import Recorded, calls, in_module, method
 from ..steps import operation
 
@@ -49,8 +49,8 @@ _TRANSPOSE = operation("transpose", _replay_transpose)
 
 def _cut(image: Any, box: Iterable[int], fill: int, keeps_info: bool) -> Any:
     left, top, right, bottom = box
-    size = size_of((right - left, bottom - top))
-    if abs(left) + abs(top) > _FARTHEST:
+    size = right - left, bottom - top
+    if abs(left) + abs(top) > _FARTHEST or not fits(*size):
         return None
     return then(image, size, ((_CROP, None, (left, top, *size, fill)),), keeps_info)
 
@@ -64,7 +64,8 @@ def _expand(_real: object, image: Any, border: Any = 0, fill: Any = 0) -> Any:
         border * (4 // len(border)) if type(border) is tuple and len(border) > 1 else [border] * 4
     )
     left, top, right, bottom = map(operator.index, borders)
-    box = -left, -top, image.width + right, image.height + bottom
+    width, height = image.size
+    box = -left, -top, width + right, height + bottom
     return _cut(image, box, pixel_of(fill), False)
 
 
