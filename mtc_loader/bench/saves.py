@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 import torch
 
@@ -50,8 +49,8 @@ def _savers(state: dict[str, torch.Tensor]) -> dict[str, Saver]:
     from torch.distributed.checkpoint.filesystem import FileSystemWriter
     from torch.distributed.checkpoint.state_dict_saver import async_save
 
-    def in_the_background(folder: Path, **options: Any) -> Callable[[], bool]:
-        future = async_save(state, checkpoint_id=folder, **options)
+    def in_the_background(folder: Path) -> Callable[[], bool]:
+        future = async_save(state, checkpoint_id=folder, storage_writer=caching)
         assert isinstance(future, Future)
         return future.done
 
@@ -62,9 +61,9 @@ def _savers(state: dict[str, torch.Tensor]) -> dict[str, Saver]:
     # It keeps its pinned copy of the state. Each save names its own folder.
     caching = FileSystemWriter(tempfile.gettempdir(), cache_staged_state_dict=True)
     return {
+        # This comes first, since it would otherwise keep the pinned memory that we have freed.
+        "async_save, cached staging": in_the_background,
         OURS: lambda folder: save(state, folder / "state.pt").ready,
-        "async_save, cached staging": lambda x: in_the_background(x, storage_writer=caching),
-        "async_save": in_the_background,
         "torch.save, without a flush": at_once,
     }
 

@@ -1,5 +1,6 @@
 #include "engine/block_reserve.h"
 
+#include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -11,11 +12,44 @@
 namespace mtc {
 namespace {
 
+// An empty block has no shelf, and gets a number past them all.
+size_t shelf_for(int64_t bytes) {
+  return static_cast<size_t>(bytes - 1) / kGranuleBytes;
+}
+
 int64_t bytes_on(size_t shelf) {
   return static_cast<int64_t>(shelf + 1) * kGranuleBytes;
 }
 
 }  // namespace
+
+BlockReserve::Precedence::Precedence(BlockReserve* reserve) : reserve_(reserve) {
+  if (reserve_ == nullptr) {
+    return;
+  }
+  ++reserve_->precedences_;
+  // A call that takes longer is in the driver, or has lost its CPU.
+  const Deadline enough = Clock::now() + std::chrono::microseconds(20);
+  while (reserve_->is_in_allocator_.load() && Clock::now() < enough) {
+  }
+}
+
+BlockReserve::Precedence::~Precedence() {
+  if (reserve_ != nullptr) {
+    --reserve_->precedences_;
+  }
+}
+
+template <typename Call>
+void BlockReserve::in_turn(Call call) {
+  const auto leave = c10::make_scope_exit([&] { is_in_allocator_.store(false); });
+  for (is_in_allocator_.store(true); precedences_.load() > 0; is_in_allocator_.store(true)) {
+    is_in_allocator_.store(false);
+    for (Backoff backoff; precedences_.load() > 0; backoff.pause()) {
+    }
+  }
+  call();
+}
 
 BlockReserve::BlockReserve(const DeviceStream& pool, std::chrono::milliseconds lifetime)
     : pool_(pool), lifetime_(lifetime), thread_([this, cpus = Cpus::of_process()] {
@@ -24,41 +58,66 @@ BlockReserve::BlockReserve(const DeviceStream& pool, std::chrono::milliseconds l
         run();
       }) {}
 
-std::vector<c10::Storage> BlockReserve::take(std::span<const int64_t> sizes, Need need) {
-  std::vector<c10::Storage> taken(sizes.size());
+std::vector<c10::DataPtr> BlockReserve::take(std::span<const int64_t> sizes, Need need) {
+  std::vector<c10::DataPtr> taken(sizes.size());
   if (!pool_.device->tracks_use()) {
     return taken;  // The user has chosen where memory is to come from.
   }
-  std::unique_lock lock(mutex_);
   Counts asked{};
-  // Blocks that were allocated together share an event, which need not be asked about again.
-  EventPtr pending;
-  const auto suits = [&](const Block& block) {
-    if (need == Need::kAny || (block.idle_after != pending && block.idle_after->done())) {
-      return true;
+  for (const int64_t size : sizes) {
+    if (const size_t shelf = shelf_for(size); shelf < kShelves) {
+      ++asked[shelf];
     }
-    pending = block.idle_after;
-    return false;
-  };
+  }
+  std::unique_lock lock(mutex_);
+  if (need == Need::kAny && stock_ == Stock::kShort && stock_for(asked) == Stock::kShort) {
+    await_refill(lock, sizes.size());
+  }
+  if (need == Need::kIdle && idle_after_ && idle_after_->done()) {
+    fresh_ = {};
+    idle_after_.reset();
+  }
+  const Counts kept = need == Need::kIdle ? fresh_ : Counts{};
   for (size_t index = 0; index < sizes.size(); ++index) {
-    if (sizes[index] == 0 || sizes[index] > bytes_on(kShelves - 1)) {
-      continue;
-    }
-    const size_t shelf = (sizes[index] - 1) / kGranuleBytes;
-    ++asked[shelf];
-    if (std::deque<Block>& blocks = shelves_[shelf]; !blocks.empty() && suits(blocks.front())) {
-      taken[index] = std::move(blocks.front().storage);
-      taken[index].set_nbytes(sizes[index]);
-      blocks.pop_front();
+    const size_t shelf = shelf_for(sizes[index]);
+    if (shelf < kShelves && shelves_[shelf].size() > kept[shelf]) {
+      taken[index] = std::move(shelves_[shelf].front());
+      shelves_[shelf].pop_front();
     }
   }
-  for (size_t shelf = 0; shelf < kShelves; ++shelf) {
-    wanted_[shelf] = std::max(wanted_[shelf], 2 * asked[shelf]);
+  std::ranges::transform(asked_, asked, asked_.begin(), std::ranges::max);
+  expires_at_ = Clock::now() + lifetime_;
+  if (const Stock stock = stock_for(asked); stock > stock_) {
+    stock_ = stock;
+    lock.unlock();
+    changed_.notify_one();
   }
-  was_asked_ = true;
-  lock.unlock();
-  changed_.notify_one();
   return taken;
+}
+
+BlockReserve::Stock BlockReserve::stock_for(const Counts& asked) const {
+  Stock stock = Stock::kEnough;
+  for (size_t shelf = 0; shelf < kShelves; ++shelf) {
+    if (const size_t left = shelves_[shelf].size(); left < kBatchesAhead / 2 * asked[shelf]) {
+      stock = std::max(stock, left < asked[shelf] ? Stock::kShort : Stock::kLow);
+    }
+  }
+  return stock;
+}
+
+// The thread has the allocator's tables in its cache, so it is quicker than the caller would be.
+void BlockReserve::await_refill(std::unique_lock<std::mutex>& lock, size_t blocks) {
+  const Deadline deadline = Clock::now() + (blocks * std::chrono::microseconds(2));
+  const uint64_t seen = refills_.load();
+  lock.unlock();
+  for (Backoff backoff; refills_.load() == seen && backoff.pause(deadline);) {
+  }
+  lock.lock();
+}
+
+c10::Storage BlockReserve::storage_over(c10::DataPtr block, int64_t bytes,
+                                        c10::Allocator* allocator) const {
+  return {c10::make_intrusive<ReturningStorage>(std::move(block), bytes, allocator, returned_)};
 }
 
 void BlockReserve::stop() {
@@ -76,25 +135,35 @@ int64_t BlockReserve::bytes() {
 }
 
 void BlockReserve::run() {
-  const auto has_news = [&] { return was_asked_ || stopping_; };
+  // Just after take(), the caller frees the last batch's large tensors and starts its step.
+  constexpr auto kPause = std::chrono::milliseconds(1);
+  const auto is_wanted = [&] { return stock_ != Stock::kEnough || stopping_; };
   std::unique_lock lock(mutex_);
   while (true) {
-    if (!changed_.wait_for(lock, lifetime_, has_news) || stopping_) {
+    if (stopping_ || (!is_wanted() && Clock::now() >= expires_at_)) {
+      returned_->accept(nullptr);
+      returned_->move_to(to_free_);
+      to_free_.clear();
       shelves_ = {};
-      wanted_ = {};
-      changed_.wait(lock, has_news);
+      asked_ = {};
+      if (stopping_) {
+        return;
+      }
+      changed_.wait(lock, is_wanted);
+    } else if (changed_.wait_until(lock, Deadline(expires_at_), is_wanted)) {
+      changed_.wait_for(lock, kPause, [&] { return stock_ == Stock::kShort || stopping_; });
+      while (!stopping_ && refill(lock)) {
+      }
+      stock_ = Stock::kEnough;
     }
-    if (stopping_) {
-      return;
-    }
-    was_asked_ = false;
-    const Counts counts = missing();
-    lock.unlock();
-    Shelves fresh = allocate(counts);
-    lock.lock();
-    for (size_t shelf = 0; shelf < kShelves; ++shelf) {
-      std::ranges::move(fresh[shelf], std::back_inserter(shelves_[shelf]));
-    }
+  }
+}
+
+void BlockReserve::free_returned() {
+  const auto forget = c10::make_scope_exit([&] { to_free_.clear(); });
+  returned_->move_to(to_free_);
+  for (c10::DataPtr& block : to_free_) {
+    in_turn([&] { block.clear(); });
   }
 }
 
@@ -102,8 +171,9 @@ BlockReserve::Counts BlockReserve::missing() const {
   Counts counts{};
   int64_t room = kMostBytes - stocked_bytes();
   for (size_t shelf = 0; shelf < kShelves; ++shelf) {
-    const size_t lacking = wanted_[shelf] - std::min(wanted_[shelf], shelves_[shelf].size());
-    counts[shelf] = std::min<size_t>(lacking, room / bytes_on(shelf));
+    const size_t wanted = kBatchesAhead * asked_[shelf];
+    const size_t lacking = wanted - std::min(wanted, shelves_[shelf].size());
+    counts[shelf] = std::min({lacking, asked_[shelf], static_cast<size_t>(room / bytes_on(shelf))});
     room -= static_cast<int64_t>(counts[shelf]) * bytes_on(shelf);
   }
   return counts;
@@ -117,26 +187,42 @@ int64_t BlockReserve::stocked_bytes() const {
   return bytes;
 }
 
-BlockReserve::Shelves BlockReserve::allocate(const Counts& counts) const {
+bool BlockReserve::refill(std::unique_lock<std::mutex>& lock) {
+  const Counts counts = missing();
+  lock.unlock();
+  Shelves made;
+  EventPtr allocated;
   try {
-    Shelves fresh;
     const auto visit = pool_.device->visit();
+    free_returned();
+    c10::Storage storage;
+    c10::DeleterFnPtr deleter = nullptr;
     for (size_t shelf = 0; shelf < kShelves; ++shelf) {
-      while (fresh[shelf].size() < counts[shelf]) {
-        fresh[shelf].push_back(
-            {.storage = pool_.device->allocate(bytes_on(shelf), pool_.stream), .idle_after = {}});
+      while (made[shelf].size() < counts[shelf]) {
+        in_turn([&] { storage = pool_.device->allocate(bytes_on(shelf), pool_.stream); });
+        deleter = storage.data_ptr().get_deleter();
+        made[shelf].push_back(std::move(storage.mutable_data_ptr()));
       }
     }
-    const EventPtr allocated = pool_.device->record(pool_.stream);
-    for (std::deque<Block>& blocks : fresh) {
-      for (Block& block : blocks) {
-        block.idle_after = allocated;
-      }
+    if (storage) {
+      allocator_.store(storage.allocator(), std::memory_order_relaxed);
+      returned_->accept(deleter);
+      allocated = pool_.device->record(pool_.stream);
     }
-    return fresh;
   } catch (const std::exception&) {
-    return {};  // A batch that allocates for itself meets the same error in its place, or none.
+    made = {};  // A batch that allocates for itself meets the same error in its place, or none.
   }
+  lock.lock();
+  const auto announce = c10::make_scope_exit([&] { ++refills_; });
+  if (!allocated) {
+    return false;
+  }
+  for (size_t shelf = 0; shelf < kShelves; ++shelf) {
+    fresh_[shelf] = std::min(fresh_[shelf], shelves_[shelf].size()) + counts[shelf];
+    std::ranges::move(made[shelf], std::back_inserter(shelves_[shelf]));
+  }
+  idle_after_ = std::move(allocated);
+  return true;
 }
 
 }  // namespace mtc

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -10,7 +11,9 @@
 #include <thread>
 #include <vector>
 
+#include "device/backoff.h"
 #include "device/device.h"
+#include "engine/returned_blocks.h"
 #include "plan/limits.h"
 
 namespace mtc {
@@ -23,8 +26,12 @@ namespace mtc {
 //
 // They come from the pool of the default stream, which is the one stream that cannot be captured.
 // That stream may use a block at once. A lane may write it only when it is idle, which it is once
-// the default stream has passed the moment of its allocation. A block that has been given out never
-// returns here.
+// the default stream has passed the moment of its allocation. A block that has been given out goes
+// back to the allocator, which alone knows what streams still use it, and never to a shelf.
+//
+// The allocator has one lock, and a thread that finds it held goes to sleep. Freeing a batch beside
+// a refill takes four times as long as freeing it alone. So the thread frees the small outputs too,
+// and it stands back while a transfer calls the allocator.
 
 // Small, fresh blocks of one device. Any thread may call any method.
 class BlockReserve {
@@ -33,7 +40,21 @@ class BlockReserve {
 
   // A batch with fewer blocks gains less than waking the thread costs.
   static constexpr size_t kFewestBlocks = 32;
-  static constexpr int64_t kMostBytes = 8 * kMiB;
+  static constexpr int64_t kMostBytes = (8 * kMiB) - ReturnedBlocks::kMostBytes;
+  // The thread prepares for so many calls of take().
+  static constexpr size_t kBatchesAhead = 8;
+
+  // While one lives, the thread leaves the allocator alone. `reserve` may be null.
+  class Precedence {
+   public:
+    explicit Precedence(BlockReserve* reserve);
+    ~Precedence();
+    Precedence(const Precedence&) = delete;
+    Precedence& operator=(const Precedence&) = delete;
+
+   private:
+    BlockReserve* reserve_;
+  };
 
   // `pool` is the default stream. All blocks are freed after `lifetime` without a take(). Throws
   // std::system_error if no thread can be had.
@@ -43,9 +64,13 @@ class BlockReserve {
   BlockReserve(const BlockReserve&) = delete;
   BlockReserve& operator=(const BlockReserve&) = delete;
 
-  // Returns a storage of exactly each size, or a null one where the reserve has none or the size is
-  // 0. The thread then prepares for two more such calls.
-  std::vector<c10::Storage> take(std::span<const int64_t> sizes, Need need);
+  // Returns a block for each size, or a null one where the reserve has none or the size is 0.
+  // Where calls follow each other closely, it waits a moment for the refill that is under way.
+  std::vector<c10::DataPtr> take(std::span<const int64_t> sizes, Need need);
+  // The allocator of the blocks that take() has given.
+  c10::Allocator* allocator() const { return allocator_.load(std::memory_order_relaxed); }
+  // A storage for an output. If its block is small, the thread frees it.
+  c10::Storage storage_over(c10::DataPtr block, int64_t bytes, c10::Allocator* allocator) const;
   // Ends the thread, and frees the blocks.
   void stop();
 
@@ -54,30 +79,44 @@ class BlockReserve {
 
  private:
   // Shelf n holds blocks of n + 1 granules, the oldest first.
-  static constexpr size_t kShelves = 16;
+  static constexpr size_t kShelves = ReturnedBlocks::kLargestBlock / kGranuleBytes;
   using Counts = std::array<size_t, kShelves>;
 
-  struct Block {
-    c10::Storage storage;
-    // It follows the allocation, in the default stream.
-    EventPtr idle_after;
-  };
-  using Shelves = std::array<std::deque<Block>, kShelves>;
+  using Shelves = std::array<std::deque<c10::DataPtr>, kShelves>;
+  enum class Stock : uint8_t { kEnough, kLow, kShort };
 
   void run();
-  // These two need the lock.
+  void free_returned();
+  // Calls the allocator once no transfer has precedence.
+  template <typename Call>
+  void in_turn(Call call);
+  // These need the lock.
+  Stock stock_for(const Counts& asked) const;
+  void await_refill(std::unique_lock<std::mutex>& lock, size_t blocks);
   Counts missing() const;
   int64_t stocked_bytes() const;
-  Shelves allocate(const Counts& counts) const;
+  // Allocates for one call of take(). Returns false if it has added nothing.
+  bool refill(std::unique_lock<std::mutex>& lock);
 
   DeviceStream pool_;
   std::chrono::milliseconds lifetime_;
   std::mutex mutex_;
   std::condition_variable changed_;
   Shelves shelves_;
-  Counts wanted_{};
-  bool was_asked_ = false;
+  // The most blocks that one call has asked for.
+  Counts asked_{};
+  // The newest blocks of each shelf, which are idle only once the event has passed.
+  Counts fresh_{};
+  EventPtr idle_after_;
+  std::atomic<c10::Allocator*> allocator_ = nullptr;
+  Deadline expires_at_;
+  Stock stock_ = Stock::kEnough;
   bool stopping_ = false;
+  std::shared_ptr<ReturnedBlocks> returned_ = std::make_shared<ReturnedBlocks>();
+  std::vector<c10::DataPtr> to_free_;
+  std::atomic<uint64_t> refills_ = 0;
+  std::atomic<int> precedences_ = 0;
+  std::atomic<bool> is_in_allocator_ = false;
   std::once_flag joined_;
   std::thread thread_;
 };

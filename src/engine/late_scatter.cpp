@@ -17,28 +17,31 @@ EventPtr scatter_late(std::span<const c10::Storage> outputs, const DeviceStream&
   std::ranges::transform(outputs, sizes.begin(), [](const c10::Storage& output) {
     return output ? static_cast<int64_t>(output.nbytes()) : 0;
   });
-  std::vector<c10::Storage> blocks = reserve != nullptr && reserve->pool().stream == where.stream
+  std::vector<c10::DataPtr> blocks = reserve != nullptr && reserve->pool().stream == where.stream
                                          ? reserve->take(sizes, BlockReserve::Need::kAny)
-                                         : std::vector<c10::Storage>(sizes.size());
+                                         : std::vector<c10::DataPtr>(sizes.size());
   CopyQueue copies(where);
+  const BlockReserve::Precedence precedence(reserve);
   for (size_t index = 0; index < outputs.size(); ++index) {
     if (!outputs[index]) {
       continue;
     }
     try {
       if (!blocks[index]) {
-        blocks[index] = where.device->allocate(sizes[index], where.stream);
+        blocks[index] =
+            std::move(where.device->allocate(sizes[index], where.stream).mutable_data_ptr());
       }
     } catch (const std::exception&) {
       throw LeafFailure(index);
     }
-    copies.add(bytes_of(blocks[index]), bytes_of(outputs[index]), sizes[index]);
+    copies.add(static_cast<std::byte*>(blocks[index].get()), bytes_of(outputs[index]),
+               sizes[index]);
   }
   copies.flush();
   EventPtr copied = where.device->record(where.stream);
   for (size_t index = 0; index < outputs.size(); ++index) {
     if (outputs[index]) {
-      outputs[index].set_data_ptr_noswap(std::move(blocks[index].mutable_data_ptr()));
+      outputs[index].set_data_ptr_noswap(std::move(blocks[index]));
     }
   }
   return copied;

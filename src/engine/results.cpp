@@ -18,10 +18,14 @@ bool is_carrier(const Request& request, const Buffer& buffer) {
 }
 
 // A storage that does not own its bytes yet. See Note [Scattering at the hand-over].
-c10::Storage part_of(const c10::Storage& carrier, int64_t offset, int64_t bytes) {
-  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
-          c10::DataPtr(bytes_of(carrier) + offset, carrier.device()), carrier.allocator(),
-          carrier.resizable()};
+c10::Storage part_of(const c10::Storage& carrier, int64_t offset, int64_t bytes,
+                     const BlockReserve* reserve) {
+  c10::DataPtr part(bytes_of(carrier) + offset, carrier.device());
+  if (reserve != nullptr) {
+    return reserve->storage_over(std::move(part), bytes, carrier.allocator());
+  }
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), std::move(part),
+          carrier.allocator(), carrier.resizable()};
 }
 
 }  // namespace
@@ -60,7 +64,7 @@ c10::Storage Results::take_early(const Request& request, const Layout& layout, s
   return storage;
 }
 
-std::vector<c10::Storage> Results::take_reserved(const Request& request) {
+std::vector<c10::DataPtr> Results::take_reserved(const Request& request) {
   if (!reserve_ || scatters_late_ || given_) {
     return {};
   }
@@ -77,7 +81,21 @@ void Results::allocate(const Request& request, const Layout& layout) {
   Device& target = *request.target.device;
   size_t leaf = 0;
   try {
-    reserved_ = take_reserved(request);
+    std::vector<c10::DataPtr> blocks = take_reserved(request);
+    reserved_.assign(blocks.size(), false);
+    // Taking turns for each block would move the allocator's tables between two CPUs each time.
+    const BlockReserve::Precedence precedence(reserve_.get());
+    const auto take_output = [&](int64_t bytes) {
+      if (blocks.empty()) {
+        return memory().take(request, leaf, bytes);
+      }
+      reserved_[leaf] = static_cast<bool>(blocks[leaf]);
+      if (reserved_[leaf]) {
+        return reserve_->storage_over(std::move(blocks[leaf]), bytes, reserve_->allocator());
+      }
+      const c10::Storage own = memory().take(request, leaf, bytes);
+      return reserve_->storage_over(std::move(own.mutable_data_ptr()), bytes, own.allocator());
+    };
     buffers_.reserve(layout.buffers().size());
     for (const Buffer& buffer : layout.buffers()) {
       leaf = buffer.first_leaf;
@@ -85,7 +103,7 @@ void Results::allocate(const Request& request, const Layout& layout) {
       c10::Storage storage = take_early(request, layout, buffers_.size());
       if (!storage) {
         storage = only_carries ? target.allocate(buffer.bytes, target.stream(Lane::kFree))
-                               : take_output(request, leaf, buffer.bytes);
+                               : take_output(buffer.bytes);
       }
       const bool shared_on_host =
           !only_carries && !given_ && target.is_host() && buffer.first_leaf != buffer.last_leaf;
@@ -97,18 +115,14 @@ void Results::allocate(const Request& request, const Layout& layout) {
       scattered_.resize(request.leaves.size());
       for (; leaf != kNoLeaf; leaf = layout.place(leaf).next_leaf) {
         const int64_t bytes = request.leaves[leaf].bytes;
-        scattered_[leaf] = scatters_late_
-                               ? part_of(buffers_.back(), layout.place(leaf).offset, bytes)
-                               : take_output(request, leaf, bytes);
+        scattered_[leaf] = scatters_late_ ? part_of(buffers_.back(), layout.place(leaf).offset,
+                                                    bytes, reserve_.get())
+                                          : take_output(bytes);
       }
     }
   } catch (const std::exception&) {
     throw LeafFailure(leaf);
   }
-}
-
-c10::Storage Results::take_output(const Request& request, size_t leaf, int64_t bytes) {
-  return is_reserved(leaf) ? reserved_[leaf] : memory().take(request, leaf, bytes);
 }
 
 std::byte* Results::output(const Layout& layout, size_t leaf) const {

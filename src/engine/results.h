@@ -48,8 +48,7 @@ class Results {
   void use_on(const DeviceStream& consumer) const;
   void allocate(const Request& request, const Layout& layout);
   c10::Storage take_early(const Request& request, const Layout& layout, size_t buffer);
-  std::vector<c10::Storage> take_reserved(const Request& request);
-  c10::Storage take_output(const Request& request, size_t leaf, int64_t bytes);
+  std::vector<c10::DataPtr> take_reserved(const Request& request);
   bool is_reserved(size_t leaf) const { return !reserved_.empty() && reserved_[leaf]; }
   template <typename Visit>
   void for_each_storage(bool with_reserved, Visit visit) const;
@@ -64,9 +63,9 @@ class Results {
   std::vector<bool> filled_;
   // The indices of the buffers that are carriers.
   std::vector<size_t> carriers_;
-  // By leaf: the outputs of those that travel in carriers, and the blocks from the reserve.
+  // By leaf: the outputs of those that travel in carriers, and whether the reserve gave the block.
   std::vector<c10::Storage> scattered_;
-  std::vector<c10::Storage> reserved_;
+  std::vector<bool> reserved_;
   HeldCarriers held_;
   std::vector<at::TensorBase> tensors_;
 };

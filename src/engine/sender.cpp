@@ -138,7 +138,10 @@ void Sender::follow_early_upload() {
 }
 
 void Sender::finish() {
-  scatter_.free_carriers();
+  {
+    const BlockReserve::Precedence precedence(request_->reserve.get());
+    scatter_.free_carriers();
+  }
   const bool only_copies = scatter_.empty() && request_->device_work.empty();
   const EventPtr last_sent = only_copies ? stager_.only_slice_sent() : nullptr;
   try {

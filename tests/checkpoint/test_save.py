@@ -164,6 +164,12 @@ def test_what_cannot_be_saved_is_refused_at_once(tmp_path, state, name, error, c
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_python_that_was_built_against_old_headers_saves_too(path, monkeypatch):
+    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    save({"x": torch.ones(1)}, path).get()
+    assert (load(path, "cpu")["x"], list(path.parent.iterdir())) == (1, [path])
+
+
 def test_saves_to_one_path_finish_in_order(path):
     handles = [save({"x": torch.full((4 * MIB // 9**k + 1,), k)}, path) for k in range(6)]
     handles[-1].get()
@@ -174,7 +180,7 @@ def test_saves_to_one_path_finish_in_order(path):
 @pytest.mark.parametrize("has_nameless_files", [True, False])
 def test_a_link_the_mode_and_the_folder_of_the_call_are_kept(path, monkeypatch, has_nameless_files):
     if not has_nameless_files:
-        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY, raising=False)
     real = path.with_name("real")
     real.touch(0o640)
     path.symlink_to(real)
@@ -231,6 +237,7 @@ def test_the_exit_waits_for_saves_also_those_of_daemons_and_exit_handlers(device
         thread = threading.Thread(target=save, args=(state, "{tmp_path}/0.pt"), daemon=True)
         thread.start()
         thread.join()
+        # Some versions of Python start a thread then, and none waits for it.
         atexit.register(save, state, "{tmp_path}/1.pt")
     """
     run_script(script, device)

@@ -164,7 +164,8 @@ def test_outputs_move_only_while_some_thread_is_inside_a_pool():
     script = """
         def allocations():
             before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
-            start_copy(torch.ones(3), device).get()
+            # An independent output would come from the idle stream's own pool, and never move.
+            start_copy(torch.ones(3), device, independent_outputs=False).get()
             return torch.cuda.memory_stats()["allocation.all.allocated"] - before
 
         from concurrent.futures import ThreadPoolExecutor

@@ -8,6 +8,7 @@ namespace mtc::test {
 namespace {
 
 using Need = BlockReserve::Need;
+constexpr int64_t kAhead = BlockReserve::kBatchesAhead;
 
 void await(const auto& condition) {
   while (!condition()) {
@@ -15,8 +16,8 @@ void await(const auto& condition) {
   }
 }
 
-size_t found_in(const std::vector<c10::Storage>& blocks) {
-  return std::ranges::count_if(blocks, [](const c10::Storage& each) { return bool{each}; });
+size_t found_in(const std::vector<c10::DataPtr>& blocks) {
+  return std::ranges::count_if(blocks, [](const c10::DataPtr& each) { return bool{each}; });
 }
 
 TEST(BlockReserve, ItPreparesForTheSizesThatWereAskedForAndForNoLargerOnes) {
@@ -24,11 +25,12 @@ TEST(BlockReserve, ItPreparesForTheSizesThatWereAskedForAndForNoLargerOnes) {
   BlockReserve reserve(current_stream_of(gpu), std::chrono::hours(1));
   const std::vector<int64_t> sizes{1, 512, 513, 0, 100 * kKiB};
   EXPECT_EQ(found_in(reserve.take(sizes, Need::kAny)), 0);
-  await([&] { return reserve.bytes() == 8 * kGranuleBytes; });
-  const std::vector<c10::Storage> blocks = reserve.take(sizes, Need::kAny);
+  await([&] { return reserve.bytes() == 4 * kAhead * kGranuleBytes; });
+  std::vector<c10::DataPtr> blocks = reserve.take(sizes, Need::kAny);
   EXPECT_EQ(found_in(blocks), 3);
   for (size_t index = 0; index < 3; ++index) {
-    EXPECT_EQ(blocks[index].nbytes(), sizes[index]);
+    EXPECT_EQ(reserve.storage_over(std::move(blocks[index]), sizes[index], nullptr).nbytes(),
+              sizes[index]);
   }
 }
 
@@ -38,7 +40,7 @@ TEST(BlockReserve, ABlockIsIdleOnlyOnceItsStreamHasPassedItsAllocation) {
   const std::vector<int64_t> sizes{100};
   FakeGpu::Stall stall = gpu.stall(gpu.current_stream());
   reserve.take(sizes, Need::kIdle);
-  await([&] { return reserve.bytes() == 2 * kGranuleBytes; });
+  await([&] { return reserve.bytes() == kAhead * kGranuleBytes; });
   EXPECT_EQ(found_in(reserve.take(sizes, Need::kIdle)), 0);
   EXPECT_EQ(found_in(reserve.take(sizes, Need::kAny)), 1);
   stall.reset();
@@ -56,11 +58,31 @@ TEST(BlockReserve, ItStaysUnderItsCap) {
   EXPECT_EQ(gpu.live_allocations(), 0);
 }
 
+TEST(BlockReserve, ItsThreadFreesSmallOutputsAndAnOutputMayOutliveIt) {
+  FakeGpu gpu;
+  c10::Storage kept;
+  {
+    BlockReserve reserve(current_stream_of(gpu), std::chrono::hours(1));
+    const std::vector<int64_t> sizes{100, 100};
+    reserve.take(sizes, Need::kAny);
+    await([&] { return reserve.bytes() == 2 * kAhead * kGranuleBytes; });
+    for (int round = 0; round < 200; ++round) {
+      const BlockReserve::Precedence precedence(round % 2 == 0 ? &reserve : nullptr);
+      for (c10::DataPtr& block : reserve.take(sizes, Need::kAny)) {
+        kept = block ? reserve.storage_over(std::move(block), 100, nullptr) : kept;
+      }
+    }
+  }
+  EXPECT_EQ(gpu.live_allocations(), 1);
+  kept = {};
+  EXPECT_EQ(gpu.live_allocations(), 0);
+}
+
 TEST(BlockReserve, ItFreesItsBlocksWhenNobodyAsks) {
   FakeGpu gpu;
   BlockReserve reserve(current_stream_of(gpu), std::chrono::milliseconds(20));
-  // The count of calls shows when the thread has allocated twice and recorded its event.
-  gpu.fail_call(3);
+  // The count of calls shows when the thread has allocated a block and recorded its event.
+  gpu.fail_call(2);
   reserve.take(std::vector<int64_t>{1}, Need::kAny);
   await([&] { return gpu.calls_until_failure() == 0; });
   await([&] { return gpu.live_allocations() == 0; });

@@ -1,5 +1,6 @@
 """Saves a state in the background."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
@@ -107,9 +108,10 @@ def save(state: Any, path: str | os.PathLike[str]) -> SaveHandle:
     is_ending = not threading.main_thread().is_alive()
     outcome.prints_at_once = is_ending or multiprocessing.parent_process() is not None
     _unfinished.append((outcome, handle))
-    try:
-        writer.start()
-    except RuntimeError:  # The interpreter is exiting, or the system has no thread.
+    if not is_ending:  # Nobody would wait for a thread that starts then.
+        with contextlib.suppress(RuntimeError):  # The system may have no thread.
+            writer.start()
+    if writer.ident is None:
         writer.run()
     return handle
 

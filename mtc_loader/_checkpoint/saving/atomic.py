@@ -23,12 +23,13 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Gives a new file, which takes the path's place if the context ends without an error."""
     temporary = f".{secrets.token_hex(8)}.tmp"
+    nameless = getattr(os, "O_TMPFILE", 0o20000000 | os.O_DIRECTORY)  # Conda's Python lacks it.
     with contextlib.ExitStack() as stack:
         folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
         stack.callback(os.close, folder)
         stack.callback(path.with_name(temporary).unlink, missing_ok=True)
         try:  # A file without a name is gone even if the process is killed.
-            descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder)
+            descriptor = os.open(".", nameless | os.O_WRONLY, 0o666, dir_fd=folder)
             is_named = False
         except OSError:  # Some file systems, such as NFS, have no such files.
             flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY

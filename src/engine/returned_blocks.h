@@ -1,0 +1,69 @@
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "plan/limits.h"
+
+namespace mtc {
+
+// The blocks of outputs that have been dropped, which the reserve's thread frees a moment later.
+// See Note [The reserve]. Any thread may call any method.
+class ReturnedBlocks {
+ public:
+  static constexpr int64_t kMostBytes = 2 * kMiB;
+  static constexpr int64_t kLargestBlock = 8 * kKiB;
+
+  // From now on, it takes blocks that have this deleter. With null, it takes none.
+  void accept(c10::DeleterFnPtr deleter) {
+    const std::scoped_lock lock(mutex_);
+    deleter_ = deleter;
+  }
+
+  // Moves the block here, or else leaves it alone. It never waits, so a forked child may call it.
+  void offer(c10::DataPtr& block, int64_t bytes) noexcept {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    const int64_t size = round_up(bytes, kGranuleBytes);
+    if (lock && block.get_deleter() == deleter_ && size > 0 && size <= kLargestBlock &&
+        bytes_ + size <= kMostBytes && blocks_.size() < blocks_.capacity()) {
+      blocks_.push_back(std::move(block));
+      bytes_ += size;
+    }
+  }
+
+  // Exchanges the blocks for an empty vector, whose memory is used again.
+  void move_to(std::vector<c10::DataPtr>& empty) {
+    empty.reserve(kMostBytes / kGranuleBytes);
+    const std::scoped_lock lock(mutex_);
+    blocks_.swap(empty);
+    bytes_ = 0;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<c10::DataPtr> blocks_;
+  int64_t bytes_ = 0;
+  c10::DeleterFnPtr deleter_ = nullptr;
+};
+
+// An ordinary storage, except that it offers its block to ReturnedBlocks when it ends.
+class ReturningStorage final : public c10::StorageImpl {
+ public:
+  ReturningStorage(c10::DataPtr block, int64_t bytes, c10::Allocator* allocator,
+                   std::shared_ptr<ReturnedBlocks> returned)
+      : StorageImpl(use_byte_size_t(), bytes, std::move(block), allocator, allocator != nullptr),
+        returned_(std::move(returned)) {}
+  ~ReturningStorage() override {
+    returned_->offer(_mutable_data_ptr_no_checks(), sym_nbytes().maybe_as_int().value_or(0));
+  }
+
+ private:
+  std::shared_ptr<ReturnedBlocks> returned_;
+};
+
+}  // namespace mtc
