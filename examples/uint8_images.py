@@ -1,4 +1,4 @@
-"""Sends images as bytes, and normalises them on the device while the step before still runs."""
+"""Sends images as bytes, and normalises them on the device."""
 
 import torch
 from sklearn.datasets import load_digits

@@ -75,4 +75,4 @@ def without_overrides() -> Any:
 def plain_alias(tensor: torch.Tensor) -> torch.Tensor:
     """A Tensor over the memory of an instance of a subclass that has `__torch_dispatch__`."""
     with without_overrides(), torch._C._DisableTorchDispatch():
-        return torch.Tensor.as_subclass(tensor, torch.Tensor)  # type: ignore[arg-type]
+        return torch.Tensor.as_subclass(tensor, torch.Tensor)

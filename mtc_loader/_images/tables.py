@@ -76,12 +76,12 @@ class Table:
 
 def class_of_results(cls: Any) -> type:
     """torchvision's operators drop its classes, unless its set_return_type() says otherwise."""
-    return cls if cls is torch.Tensor else type(_NOTHING.as_subclass(cls).neg())  # type: ignore[no-any-return]
+    return cls if cls is torch.Tensor else type(_NOTHING.as_subclass(cls).neg())
 
 
 def key_of(argument: Any) -> Hashable:
     """Identifies an argument that is the same for all pixels, or raises TypeError."""
-    kind = type(argument)
+    kind: Any = type(argument)
     if kind in _SCALARS:
         return (kind, argument) if argument else repr(argument)  # This tells 0.0 from -0.0.
     if kind is tuple or kind is list:

@@ -28,7 +28,7 @@ class _TensorDisguise(Disguised, type(torch.Tensor)):  # type: ignore[misc]
     pass
 
 
-class DeferredTensor(torch.Tensor, metaclass=_TensorDisguise):
+class DeferredTensor(torch.Tensor, metaclass=_TensorDisguise):  # type: ignore[metaclass]
     """It has a shape and no memory. Any use that is not recorded computes it, and from then on this
     object passes every use on to the real tensor. What evades `__torch_function__` reaches
     `__torch_dispatch__`.

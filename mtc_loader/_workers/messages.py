@@ -89,7 +89,7 @@ def unpack_unless_requested(packet: Any) -> Any:
     """A packet becomes its ordinary batch, unless this thread's asker has requested it."""
     if type(packet) is not _C.Packet:
         return packet
-    request = _C.asker()
+    request: Any = _C.asker()
     is_requested = type(request) is PacketRequest and request.covers(packet.channel)
     # The workers should prepare their next batches for whoever has got this one.
     packet.channel.file.wants_images = is_requested and request.images.from_loader

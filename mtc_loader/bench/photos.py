@@ -88,10 +88,14 @@ def epochs(bench: Bench) -> Iterator[Table]:
 def kernels(bench: Bench) -> Iterator[Table]:
     """The GPU's time for a batch, from the files' bytes to normalised floats."""
     table = Table(f"A batch of {BATCH} files, with nothing else on the GPU", "ms")
-    transforms = {"classic": recipes.classic, "timm": recipes.timms, "two views": recipes.TwoViews}
+    transforms: dict[str, Transform] = {
+        "classic": recipes.classic(),
+        "timm": recipes.timms(),
+        "two views": recipes.TwoViews(),
+    }
     with _files(bench) as files:
-        for row, make in transforms.items():
-            transform, paths = make(), itertools.cycle(files)
+        for row, transform in transforms.items():
+            paths = itertools.cycle(files)
             groups = [list(itertools.islice(paths, BATCH)) for _ in range(4)]
             batches = [_checked_batch(bench, transform, x, checks=x is groups[0]) for x in groups]
             whole = bench.race({OURS: rivals.ours(bench.device)}, batches)[OURS]

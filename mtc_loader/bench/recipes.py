@@ -28,7 +28,7 @@ def make_files(folder: Path, count: int = 256) -> list[Path]:
 
     rng = np.random.default_rng(0)
     for index in range(count):
-        size = (500, int(rng.integers(330, 380)))[:: 1 if index % 4 else -1]
+        size = [500, int(rng.integers(330, 380))][:: 1 if index % 4 else -1]
         layers = [Image.fromarray(rng.integers(0, 256, (n, n, 3), np.uint8)) for n in (6, 160)]
         image = Image.blend(layers[0].resize(size), layers[1].resize(size), 0.2)
         image.save(folder / f"{index}.jpg", quality=94, subsampling=0 if index % 5 else 2)

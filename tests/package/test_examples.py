@@ -26,6 +26,11 @@ def test_the_detector_learns_the_same_with_and_without_the_prefetcher():
     assert "identical" in output
 
 
+def test_the_image_folder_example_learns_its_shapes():
+    output = run_python(EXAMPLES / "image_folder.py").stdout
+    assert float(re.findall(r"accuracy (\S+)", output)[-1]) > 0.8
+
+
 @pytest.mark.parametrize(
     ("example", "output"),
     [

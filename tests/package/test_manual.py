@@ -2,6 +2,8 @@
 
 import inspect
 import re
+import shutil
+import tarfile
 import textwrap
 
 import pytest
@@ -25,9 +27,15 @@ pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("_ne
 def names(tmp_path, monkeypatch):
     """The objects that the manual takes for the reader's own."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mtc_loader._images.demand.RENDERING_DEVICES", {"cuda", "cpu"})
     dataset = [{"images": torch.rand(3), "targets": torch.ones(2)} for _ in range(8)]
     model = torch.nn.Linear(3, 2).to("cuda" if torch.cuda.is_available() else "cpu")
     torch.save(model.state_dict(), "model.pt")
+    (folder := tmp_path / "photos" / "cats").mkdir(parents=True)
+    library("PIL.Image").radial_gradient("L").convert("RGB").save("photo.jpg")
+    shutil.copy("photo.jpg", folder)
+    with tarfile.open("photos.tar", "w") as archive:
+        archive.add("photo.jpg")
     loader = torch.utils.data.DataLoader(dataset, 2)
     batch = next(iter(loader))
     return {

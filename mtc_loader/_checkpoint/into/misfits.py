@@ -28,7 +28,8 @@ class Misfits(NamedTuple):
             return not in_child and not str(key).startswith(found.hooked)
 
         wrong = {key: sentence for key, sentence in self.wrong.items() if is_final(key)}
-        return Misfits(*([*filter(is_final, x)] for x in (self.missing, self.unexpected)), wrong)
+        missing, unexpected = ([*filter(is_final, x)] for x in (self.missing, self.unexpected))
+        return Misfits(missing, unexpected, wrong)
 
     def errors(self, strict: bool) -> list[str]:
         """The sentences of the error. They begin as PyTorch's do, since programs match those."""

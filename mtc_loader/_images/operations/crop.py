@@ -70,7 +70,9 @@ def _expand(_real: object, image: Any, border: Any = 0, fill: Any = 0) -> Any:
 
 
 def _transpose(_real: object, image: Any, method: int) -> Any:
-    numbers = _TRANSPOSES[method] if method >= 0 else ()
+    if method < 0:
+        return None
+    numbers = _TRANSPOSES[method]
     size = image.size[::-1] if numbers[2] else image.size
     return then(image, size, ((_TRANSPOSE, None, numbers),))
 
