@@ -65,9 +65,9 @@ def register_container(
 
 def classify_for_walk(cls: type, in_worker: bool) -> _C.Treatment | _C.Record | Opener:
     """The same as `classify`, but a record is described for C++."""
-    record = records.record_of(cls)
     if issubclass(cls, DeferredTensor):
         return _C.Treatment.IMAGES
+    record = records.record_of(cls)  # type: ignore[arg-type]
     if issubclass(cls, Pad):
         return _C.Treatment.PAD
     # Each of these conditions can become true after `record_of` has cached the record.
