@@ -135,7 +135,8 @@ std::vector<Schedule::Member> Schedule::measure() const {
   for (Member& member : members) {
     member.region = member.jpeg >= 0 ? regions[member.jpeg] : Box();
   }
-  std::ranges::stable_sort(members, {}, &Member::jpeg);
+  std::ranges::sort(members, {},
+                    [](const Member& each) { return std::pair(each.jpeg, each.item); });
   return members;
 }
 

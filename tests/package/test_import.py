@@ -148,4 +148,4 @@ def test_a_torch_for_amds_gpus_is_not_told_to_install_cuda(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 100)
     with pytest.raises(RuntimeError, match="AMD's GPUs"):
-        mtc_loader.start_copy([torch.ones(1)], "cuda:99")
+        mtc_loader.start_copy([torch.ones(1)], "cuda:77")  # No other test meets this cached check.

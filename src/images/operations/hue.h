@@ -27,8 +27,10 @@ struct Hue {
 
     MTC_PORTABLE Pixel operator()(const View& from, int x, int y) const {
       const Pixel pixel = from(x, y);
-      const int most = std::max(std::max(channel(pixel, 0), channel(pixel, 1)), channel(pixel, 2));
-      const int least = std::min(std::min(channel(pixel, 0), channel(pixel, 1)), channel(pixel, 2));
+      const int higher = std::max(channel(pixel, 0), channel(pixel, 1));
+      const int lower = std::min(channel(pixel, 0), channel(pixel, 1));
+      const int most = std::max(higher, channel(pixel, 2));
+      const int least = std::min(lower, channel(pixel, 2));
       if (most == least) {
         return pixel;
       }

@@ -68,7 +68,7 @@ struct Resize {
     MTC_PORTABLE Pixel operator()(const View& from, int x, int y) const {
       const int place = is_vertical ? y : x;
       const Span span = at<const Span>(spans)[place];
-      const Pixel* first =
+      const auto* first =
           at<const Pixel>(is_vertical ? from.address(x, span.first) : from.address(span.first, y));
       const int64_t step = is_vertical ? from.down : from.across;
       std::array<int, kChannels> sums{};

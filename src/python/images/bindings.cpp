@@ -31,6 +31,7 @@ std::vector<size_t> render_on_host(const std::vector<double>& program,
                                    const std::vector<py::bytes>& contents, py::handle into) {
   const at::TensorBase& tensor = tensor_of(into.ptr());
   std::vector<images::Blob> blobs;
+  blobs.reserve(contents.size());
   for (const std::string_view content : contents) {
     blobs.push_back({std::as_bytes(std::span(content)), images::address_of(content.data())});
   }
