@@ -3,6 +3,7 @@
 Pillow is optional, so this module and those that it imports load it only when they are called.
 """
 
+import functools
 import importlib.util
 import os
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from .tensor import DeferredTensor, stack_or, stacking_deferred
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+    from .stand_ins import Recorder
 
 __all__ = [
     "Blobs",
@@ -80,6 +83,13 @@ def defer(transform: Callable[P, R]) -> Callable[P, R]:
     return _Deferring(transform)
 
 
+@functools.cache
+def _recorder() -> "Recorder":
+    from .operations import RECORDER
+
+    return RECORDER
+
+
 class _Deferring:
     __wrapped__: Callable[..., Any]
 
@@ -89,9 +99,7 @@ class _Deferring:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not demand.defers():
             return self.__wrapped__(*args, **kwargs)
-        from .operations import RECORDER
-
-        result = RECORDER.run(self.__wrapped__, args, kwargs)
+        result = _recorder().run(self.__wrapped__, args, kwargs)
         is_computed = isinstance(result, DeferredTensor) and not result.is_pending()
         return result.computed() if is_computed else result
 

@@ -42,8 +42,10 @@ def renders_on(target: torch.device | None) -> bool:
 
 def defers() -> bool:
     """A loader's samples are deferred only for a prefetcher that asks, and any others always."""
-    if _own_channel() is not None or get_worker_info() is not None:
-        return renders_on(None)
+    if (channel := _own_channel()) is not None:
+        return bool(channel.file.wants_images)
+    if get_worker_info() is not None:
+        return False
     asked = _askers_demand()
     return (asked is not None and asked.from_loader) or not _compat.callers.is_in_a_loader()
 

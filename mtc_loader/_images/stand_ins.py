@@ -15,7 +15,7 @@ from . import checks, demand
 from .lazy import LazyImage, is_pending, is_recordable, then
 from .replay import MODE, recording
 
-#: It calls the function that it is given on the image, and returns an image or a tensor.
+#: It calls the function that it is given on the image, and returns that one's result.
 Example = Callable[[Callable[..., Any], Image.Image], Any]
 
 
@@ -76,6 +76,28 @@ class Recorded:
                 )
             except Exception:
                 return False
+
+
+class Shortcut(Recorded):
+    """A function that only checks its arguments and passes them on to one that is recorded.
+
+    For a small image, those layers take longer than the recording. Where `record` returns None,
+    they run as ever.
+    """
+
+    def around(self, real: Callable[..., Any], is_method: bool = False) -> Callable[..., Any]:
+        is_exact, record = functools.cache(lambda: self._passes_check(real)), self.record
+
+        @functools.wraps(real, updated=())
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            try:
+                is_ours = MODE.is_recording and is_recordable(args[0]) and is_exact()
+                result = record(real, *args, **kwargs) if is_ours else None
+            except Exception:
+                result = None  # The real function meets the same error, or none.
+            return real(*args, **kwargs) if result is None else result
+
+        return stand_in
 
 
 class Wrapper(Protocol):

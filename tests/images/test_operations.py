@@ -46,6 +46,13 @@ def affine(image):
 OPERATIONS = {
     "crop": crop,
     "expand": lambda x: ImageOps.expand(x, (random.randint(0, 5), random.randint(0, 5)), colour()),
+    "pad": lambda x: v1.functional.pad(
+        x, random.choice([0, 3, [2], [1, 4]]), random.choice([0, 77, 300, -4, 8.5, None, (1, 2, 3)])
+    ),
+    "corner": lambda x: v1.functional.crop(
+        x, random.uniform(-9, 9), random.randint(-9, 9), side() + 1, width=side()
+    ),
+    "mirror": lambda x: v1.functional.hflip(x),
     "transpose": lambda x: x.transpose(random.randrange(7)),
     "resize": lambda x: x.resize((side(), side()), random.choice([None, 0, 2, 3])),
     "affine": affine,
@@ -151,6 +158,9 @@ def test_anything_else_goes_through_pillow_and_is_named(engine, name):
         lambda x: x.point([1, 2]),
         lambda x: ImageOps.expand(x, 1, "no colour"),
         lambda x: v1.functional.adjust_hue(x, 0.7),
+        lambda x: v1.functional.pad(x, -99),
+        lambda x: v1.functional.pad(x, 1, 0, "no mode"),
+        lambda x: v1.functional.crop(x, 0, 0, -3, 5),
         lambda x: v1.Normalize(0, 1)(v1.PILToTensor()(x)),
         lambda x: v1.Normalize(0, 0)(v1.ToTensor()(x)),
     ],
@@ -215,6 +225,17 @@ def test_an_operation_that_differs_from_the_installed_pillows_takes_the_plain_ro
         print(arrives_alike(transform, assorted(2), "cpu").plain_routes)
     """
     assert "equalize() on images, because ours gives other pixels" in run_script(script).stdout
+
+
+def test_a_function_of_torchvision_that_the_program_has_replaced_keeps_its_effect():
+    script = """
+        from photos import *
+        import mtc_loader._images.demand
+        mtc_loader._images.demand.RENDERING_DEVICES.add("cpu")
+        v1.functional.hflip = v1.functional.vflip
+        stays_deferred(v1.Compose([v1.RandomHorizontalFlip(1), v1.ToTensor()]), assorted(2), "cpu")
+    """
+    assert run_script(script).returncode == 0
 
 
 def test_an_image_that_needs_too_much_memory_is_left_to_pillow(engine):

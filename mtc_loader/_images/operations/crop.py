@@ -7,8 +7,8 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
-from ..lazy import fits, then
-from ..stand_ins import Recorded, calls, in_module, method
+from ..lazy import fits, is_pending, then
+from ..stand_ins import Recorded, Shortcut, calls, in_module, method
 from ..steps import operation
 
 _FARTHEST = 1 << 20
@@ -24,6 +24,11 @@ def _pixel_of(_spelling: str, colour: Any) -> int:
 def pixel_of(colour: Any) -> int:
     """What Pillow makes of a colour, as the engine's pixel."""
     return _pixel_of(repr(colour), colour)
+
+
+@functools.lru_cache(maxsize=64)
+def _grey(level: int) -> int:
+    return pixel_of((level,) * 3)
 
 
 def colour_of(pixel: int) -> tuple[int, ...]:
@@ -82,8 +87,37 @@ def _exif_transpose(_real: object, image: Any) -> Any:
     return then(image, image.size, ()) if is_upright else None
 
 
+def _pad(
+    _real: object, image: Any, padding: Any, fill: Any = 0, padding_mode: Any = "constant"
+) -> Any:
+    if type(padding) is not int or type(fill) is not int or padding_mode != "constant":
+        return None
+    width, height = image.size
+    return _cut(image, (-padding, -padding, width + padding, height + padding), _grey(fill), False)
+
+
+def _crop_from(_real: object, image: Any, top: Any, left: Any, height: Any, width: Any) -> Any:
+    box = left, top, left + width, top + height
+    return _cut(image, map(round, box), 0, True) if is_pending(image) else None
+
+
+def _mirror(real: object, image: Any) -> Any:
+    return _transpose(real, image, 0) if is_pending(image) else None
+
+
+def _dimensions(_real: object, image: Any) -> list[int]:
+    width, height = image.size
+    return [3, height, width]
+
+
 _BOXES = calls([(2, 3, 11, 9)], [(-2.5, 3.5, 40, 9.4)], [(50, -9, 53, -2)])
 _BORDERS = calls([2], [(1, 3), (9, 80, 250)], [(1, -2, 0, 4), 77])
+_SHORTCUTS = [
+    Shortcut("pad", _pad, calls([2], [-1], [3, 77], [1, 300, "constant"])),
+    Shortcut("crop", _crop_from, calls([3, 2, 6, 9], [-2, 3.5, 40, 9.4])),
+    Shortcut("hflip", _mirror, calls([])),
+    Shortcut("get_dimensions", _dimensions, calls([])),
+]
 # Pillow crops and flips a decoded image sooner than its pixels could be copied.
 PLACES = [
     *method(Recorded("crop", _crop, _BOXES), for_decoded=False),
@@ -92,4 +126,5 @@ PLACES = [
     in_module(
         "PIL.ImageOps", "exif_transpose", Recorded("exif_transpose", _exif_transpose, calls([]))
     ),
+    *(in_module("torchvision.transforms.functional", each.name, each) for each in _SHORTCUTS),
 ]
