@@ -12,6 +12,8 @@
 namespace mtc {
 namespace {
 
+constexpr auto kPatienceForOneBlock = std::chrono::microseconds(3);
+
 // An empty block has no shelf, and gets a number past them all.
 size_t shelf_for(int64_t bytes) {
   return static_cast<size_t>(bytes - 1) / kGranuleBytes;
@@ -69,10 +71,8 @@ std::vector<c10::DataPtr> BlockReserve::take(std::span<const int64_t> sizes, Nee
       ++asked[shelf];
     }
   }
+  returned_->wait_while_held();
   std::unique_lock lock(mutex_);
-  if (need == Need::kAny && stock_ == Stock::kShort && stock_for(asked) == Stock::kShort) {
-    await_refill(lock, sizes.size());
-  }
   if (need == Need::kIdle && idle_after_ && idle_after_->done()) {
     fresh_ = {};
     idle_after_.reset();
@@ -87,7 +87,11 @@ std::vector<c10::DataPtr> BlockReserve::take(std::span<const int64_t> sizes, Nee
   }
   std::ranges::transform(asked_, asked, asked_.begin(), std::ranges::max);
   expires_at_ = Clock::now() + lifetime_;
-  if (const Stock stock = stock_for(asked); stock > stock_) {
+  const Stock stock = stock_for(asked);
+  if (stock == Stock::kShort && stock_ != Stock::kEnough) {  // The last call's refill is not over.
+    returned_->hold_callers(Clock::now() + (sizes.size() * kPatienceForOneBlock));
+  }
+  if (stock > stock_) {
     stock_ = stock;
     lock.unlock();
     changed_.notify_one();
@@ -103,16 +107,6 @@ BlockReserve::Stock BlockReserve::stock_for(const Counts& asked) const {
     }
   }
   return stock;
-}
-
-// The thread has the allocator's tables in its cache, so it is quicker than the caller would be.
-void BlockReserve::await_refill(std::unique_lock<std::mutex>& lock, size_t blocks) {
-  const Deadline deadline = Clock::now() + (blocks * std::chrono::microseconds(2));
-  const uint64_t seen = refills_.load();
-  lock.unlock();
-  for (Backoff backoff; refills_.load() == seen && backoff.pause(deadline);) {
-  }
-  lock.lock();
 }
 
 c10::Storage BlockReserve::storage_over(c10::DataPtr block, int64_t bytes,
@@ -213,7 +207,7 @@ bool BlockReserve::refill(std::unique_lock<std::mutex>& lock) {
     made = {};  // A batch that allocates for itself meets the same error in its place, or none.
   }
   lock.lock();
-  const auto announce = c10::make_scope_exit([&] { ++refills_; });
+  returned_->release_callers();
   if (!allocated) {
     return false;
   }

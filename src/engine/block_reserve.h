@@ -31,7 +31,10 @@ namespace mtc {
 //
 // The allocator has one lock, and a thread that finds it held goes to sleep. Freeing a batch beside
 // a refill takes four times as long as freeing it alone. So the thread frees the small outputs too,
-// and it stands back while a transfer calls the allocator.
+// and it stands back while a transfer calls the allocator. Where batches come faster than it can
+// serve them, a caller that drops or asks for blocks waits for it. That is quicker than calling the
+// allocator beside it, and than freeing the blocks without it, whose cache has the allocator's
+// tables.
 
 // Small, fresh blocks of one device. Any thread may call any method.
 class BlockReserve {
@@ -65,7 +68,6 @@ class BlockReserve {
   BlockReserve& operator=(const BlockReserve&) = delete;
 
   // Returns a block for each size, or a null one where the reserve has none or the size is 0.
-  // Where calls follow each other closely, it waits a moment for the refill that is under way.
   std::vector<c10::DataPtr> take(std::span<const int64_t> sizes, Need need);
   // The allocator of the blocks that take() has given.
   c10::Allocator* allocator() const { return allocator_.load(std::memory_order_relaxed); }
@@ -92,7 +94,6 @@ class BlockReserve {
   void in_turn(Call call);
   // These need the lock.
   Stock stock_for(const Counts& asked) const;
-  void await_refill(std::unique_lock<std::mutex>& lock, size_t blocks);
   Counts missing() const;
   int64_t stocked_bytes() const;
   // Allocates for one call of take(). Returns false if it has added nothing.
@@ -114,7 +115,6 @@ class BlockReserve {
   bool stopping_ = false;
   std::shared_ptr<ReturnedBlocks> returned_ = std::make_shared<ReturnedBlocks>();
   std::vector<c10::DataPtr> to_free_;
-  std::atomic<uint64_t> refills_ = 0;
   std::atomic<int> precedences_ = 0;
   std::atomic<bool> is_in_allocator_ = false;
   std::once_flag joined_;

@@ -9,6 +9,31 @@
 
 namespace mtc {
 
+HeldCarriers::~HeldCarriers() {
+  Device& device = *reader_.device;
+  try {
+    if (!are_in_use()) {
+      return;
+    }
+    if (!device.tracks_use()) {
+      device.wait(device.stream(Lane::kFree), *read_until_);
+      return;
+    }
+    for (const c10::Storage& carrier : storages_) {
+      device.use_on(carrier, reader_.stream);
+    }
+  } catch (const std::exception&) {
+    device.drain(reader_.stream);
+  }
+}
+
+bool HeldCarriers::are_in_use() {
+  if (read_until_ && read_until_->done()) {
+    read_until_.reset();
+  }
+  return read_until_ != nullptr;
+}
+
 EventPtr scatter_late(std::span<const c10::Storage> outputs, const DeviceStream& where,
                       BlockReserve* reserve) {
   const TraceRange range("mtc_loader::scatter");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "device/device.h"
@@ -14,12 +15,25 @@ namespace mtc {
 // first. The hand-over gives each output a block of the consumer's own pool, and fills them all by
 // one kernel in the consumer's stream. The order of that stream then makes every block safe.
 
-// Carriers that a kernel in the consumer's stream may still be reading. PyTorch forgets each
-// recordStream that it gets while any thread captures a graph, so their owner keeps them until
-// `read_until` has passed.
-struct HeldCarriers {
-  std::vector<c10::Storage> storages;
-  EventPtr read_until;
+// Carriers that a kernel in the consumer's stream may still be reading. Their owner keeps them
+// until it has run, because a recordStream costs an event for each, and PyTorch forgets any that it
+// gets while some thread captures a graph.
+class HeldCarriers {
+ public:
+  HeldCarriers(std::vector<c10::Storage> storages, const DeviceStream& reader, EventPtr read_until)
+      : storages_(std::move(storages)), reader_(reader), read_until_(std::move(read_until)) {}
+  // If they are still in use, this keeps the free lane from reusing them. It does not wait.
+  ~HeldCarriers();
+  HeldCarriers(const HeldCarriers&) = delete;
+  HeldCarriers& operator=(const HeldCarriers&) = delete;
+
+  bool are_in_use();
+
+ private:
+  std::vector<c10::Storage> storages_;
+  DeviceStream reader_;
+  // Null once it has passed.
+  EventPtr read_until_;
 };
 
 // Gives each of the outputs that is not null a block of `where`'s pool, and copies its bytes there

@@ -178,7 +178,7 @@ void Results::use_on(const DeviceStream& consumer) const {
   }
 }
 
-void Results::finish_scatter(const DeviceStream& consumer, bool moving) {
+void Results::finish_scatter(const DeviceStream& consumer) {
   Device& device = *consumer.device;
   const DeviceStream lane{.device = &device, .stream = device.stream(Lane::kFree)};
   if (device.is_capturing(consumer.stream)) {  // The kernel would become a part of the graph.
@@ -190,20 +190,12 @@ void Results::finish_scatter(const DeviceStream& consumer, bool moving) {
   }
   EventPtr copied = scatter_late(scattered_, consumer, reserve_.get());
   scattered_.clear();
-  held_ = {.storages = take_carriers(), .read_until = std::move(copied)};
-  // Their owner may have to drop them before that event.
-  if (moving) {
-    device.wait(lane.stream, *held_.read_until);
-    return;
-  }
-  for (const c10::Storage& carrier : held_.storages) {
-    device.use_on(carrier, consumer.stream);
-  }
+  held_ = std::make_unique<HeldCarriers>(take_carriers(), consumer, std::move(copied));
 }
 
 void Results::hand_to(const DeviceStream& consumer, bool moving) {
   if (scatters_late_ && !carriers_.empty()) {
-    finish_scatter(consumer, moving);
+    finish_scatter(consumer);
   }
   if (!moving || given_ || fresh_.pool() == consumer.stream ||
       consumer.device->is_capturing(consumer.stream)) {

@@ -40,11 +40,11 @@ class Results {
   // Declares that the consumer's stream will use the tensors. They are `moving` where the device
   // does not track that. See Note [Moving outputs].
   void hand_to(const DeviceStream& consumer, bool moving);
-  // The carriers that hand_to() has had the consumer's stream read.
-  HeldCarriers take_held_carriers() { return std::move(held_); }
+  // The carriers that hand_to() has had the consumer's stream read, or null.
+  std::unique_ptr<HeldCarriers> take_held_carriers() { return std::move(held_); }
 
  private:
-  void finish_scatter(const DeviceStream& consumer, bool moving);
+  void finish_scatter(const DeviceStream& consumer);
   void use_on(const DeviceStream& consumer) const;
   void allocate(const Request& request, const Layout& layout);
   c10::Storage take_early(const Request& request, const Layout& layout, size_t buffer);
@@ -66,7 +66,7 @@ class Results {
   // By leaf: the outputs of those that travel in carriers, and whether the reserve gave the block.
   std::vector<c10::Storage> scattered_;
   std::vector<bool> reserved_;
-  HeldCarriers held_;
+  std::unique_ptr<HeldCarriers> held_;
   std::vector<at::TensorBase> tensors_;
 };
 

@@ -2,12 +2,14 @@
 
 #include <c10/core/Storage.h>
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
 #include <utility>
 #include <vector>
 
+#include "device/backoff.h"
 #include "plan/limits.h"
 
 namespace mtc {
@@ -25,8 +27,22 @@ class ReturnedBlocks {
     deleter_ = deleter;
   }
 
-  // Moves the block here, or else leaves it alone. It never waits, so a forked child may call it.
+  // Has callers wait for the thread, which is behind. The deadline only guards against its stall.
+  void hold_callers(Deadline until) { held_until_.store(until, std::memory_order_relaxed); }
+  void release_callers() { hold_callers(Deadline()); }
+  void wait_while_held() const noexcept {
+    for (Backoff backoff;;) {
+      const Deadline until = held_until_.load(std::memory_order_relaxed);
+      if (until == Deadline() || !backoff.pause(until)) {
+        return;
+      }
+    }
+  }
+
+  // Moves the block here, or else leaves it alone. It waits for no lock, so a forked child may call
+  // it.
   void offer(c10::DataPtr& block, int64_t bytes) noexcept {
+    wait_while_held();
     const std::unique_lock lock(mutex_, std::try_to_lock);
     const int64_t size = round_up(bytes, kGranuleBytes);
     if (lock && block.get_deleter() == deleter_ && size > 0 && size <= kLargestBlock &&
@@ -49,6 +65,7 @@ class ReturnedBlocks {
   std::vector<c10::DataPtr> blocks_;
   int64_t bytes_ = 0;
   c10::DeleterFnPtr deleter_ = nullptr;
+  std::atomic<Deadline> held_until_;
 };
 
 // An ordinary storage, except that it offers its block to ReturnedBlocks when it ends.

@@ -122,11 +122,11 @@ TEST_F(IndependentTest, TheHandOverScattersInTheConsumersStreamAndKeepsTheCarrie
     transfer->make_wait(consumer);
     Results results = transfer->take_results();
     results.hand_to(consumer, round % 2 == 0);
-    const HeldCarriers carriers = results.take_held_carriers();
-    ASSERT_EQ(carriers.storages.size(), 1);
-    EXPECT_FALSE(carriers.read_until->done());
+    const auto carriers = results.take_held_carriers();
+    ASSERT_NE(carriers, nullptr);
+    EXPECT_TRUE(carriers->are_in_use());
     stall.reset();
-    await([&] { return carriers.read_until->done(); });
+    await([&] { return !carriers->are_in_use(); });
     batch.expect_in(std::move(results));
   }
 }

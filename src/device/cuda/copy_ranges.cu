@@ -9,10 +9,13 @@ constexpr unsigned kThreads = 128;
 // A longer range is spread over several blocks.
 constexpr uint32_t kBytesPerBlock = 16 * 1024;
 
-// The table travels as the kernel's argument, of which every GPU takes 4 KiB. So there is no
-// memory to keep alive while the launch waits in its stream.
+// The table travels as the kernel's argument, so there is no memory to keep alive while the launch
+// waits in its stream. Every GPU takes 4 KiB, and all that CUDA 13 knows take more.
+constexpr size_t kSmallTable = 4096 / sizeof(Range);
+constexpr size_t kLargeTable = CUDART_VERSION >= 13000 ? 4 * kSmallTable : kSmallTable;
+
+template <size_t kCapacity>
 struct Table {
-  static constexpr size_t kCapacity = 4096 / sizeof(Range);
   Range ranges[kCapacity];
 };
 
@@ -26,7 +29,8 @@ __device__ uint32_t copy_words(const Range& range) {
   return words * sizeof(Word);
 }
 
-__global__ void copy_ranges(const Table table) {
+template <size_t kCapacity>
+__global__ void copy_ranges(const Table<kCapacity> table) {
   const Range range = table.ranges[blockIdx.x];
   const uintptr_t address_bits =
       reinterpret_cast<uintptr_t>(range.from) | reinterpret_cast<uintptr_t>(range.into);
@@ -42,10 +46,9 @@ __global__ void copy_ranges(const Table table) {
   }
 }
 
-}  // namespace
-
-cudaError_t launch_copy_ranges(const Range* ranges, size_t count, cudaStream_t stream) {
-  Table table{};
+template <size_t kCapacity>
+cudaError_t launch(const Range* ranges, size_t count, cudaStream_t stream) {
+  Table<kCapacity> table{};
   unsigned used = 0;
   for (size_t index = 0; index < count; ++index) {
     Range rest = ranges[index];
@@ -55,10 +58,10 @@ cudaError_t launch_copy_ranges(const Range* ranges, size_t count, cudaStream_t s
       last_part = bytes == rest.bytes;
       table.ranges[used++] = {rest.from, rest.into, bytes, last_part ? rest.zeros : 0};
       rest = {rest.from + bytes, rest.into + bytes, rest.bytes - bytes, rest.zeros};
-      if (used == Table::kCapacity || (last_part && index + 1 == count)) {
+      if (used == kCapacity || (last_part && index + 1 == count)) {
         void* arguments[] = {&table};
         const cudaError_t status =
-            cudaLaunchKernel(copy_ranges, used, kThreads, arguments, 0, stream);
+            cudaLaunchKernel(copy_ranges<kCapacity>, used, kThreads, arguments, 0, stream);
         if (status != cudaSuccess) {
           return status;
         }
@@ -67,6 +70,13 @@ cudaError_t launch_copy_ranges(const Range* ranges, size_t count, cudaStream_t s
     }
   }
   return cudaSuccess;
+}
+
+}  // namespace
+
+cudaError_t launch_copy_ranges(const Range* ranges, size_t count, cudaStream_t stream) {
+  return count > kSmallTable ? launch<kLargeTable>(ranges, count, stream)
+                             : launch<kSmallTable>(ranges, count, stream);
 }
 
 }  // namespace mtc::cuda

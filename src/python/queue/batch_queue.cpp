@@ -248,15 +248,14 @@ void BatchQueue::pass(const BatchPtr& front) {
   if (front->copy && front->copy->reads_sources()) {
     unfinished_.push_back(front);
   }
-  if (HeldCarriers carriers = front->copy ? front->copy->take_carriers() : HeldCarriers();
-      carriers.read_until) {
+  if (auto carriers = front->copy ? front->copy->take_carriers() : nullptr) {
     scattering_.emplace_back(new Scattering{{}, std::move(carriers)});
   }
   front->batch = py::object();
 }
 
 void BatchQueue::release_carriers() {
-  while (!scattering_.empty() && scattering_.front()->carriers.read_until->done()) {
+  while (!scattering_.empty() && !scattering_.front()->carriers->are_in_use()) {
     scattering_.pop_front();
   }
 }

@@ -82,7 +82,7 @@ class BatchQueue : public OwnedByProcess {
   enum class Mode : uint8_t { kInline, kThread, kPaused, kClosed };
   using BatchPtr = std::shared_ptr<QueuedBatch>;
   struct Scattering : OwnedByProcess {
-    HeldCarriers carriers;
+    std::unique_ptr<HeldCarriers> carriers;
   };
 
   // While a call is under way, a frame holds the queue, and its members may be half changed.

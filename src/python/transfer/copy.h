@@ -65,7 +65,7 @@ class Copy : public OwnedByProcess {
   bool release_sources(bool wait);
 
   // Follows take(). See Note [Scattering at the hand-over].
-  HeldCarriers take_carriers() { return std::move(carriers_); }
+  std::unique_ptr<HeldCarriers> take_carriers() { return std::move(carriers_); }
 
   // Shows the garbage collector the Python objects that the copy holds. No other method may be
   // running.
@@ -107,7 +107,7 @@ class Copy : public OwnedByProcess {
   c10::SmallVector<EventPtr, 1> moves_done_;
   std::shared_ptr<Transfer> transfer_;
   std::optional<Results> results_;
-  HeldCarriers carriers_;
+  std::unique_ptr<HeldCarriers> carriers_;
   // Null unless the copy reads tensors after start_copy() has returned.
   std::shared_ptr<WriteWatch> watch_;
   py::object result_;
