@@ -25,6 +25,14 @@ int64_t bytes_on(size_t shelf) {
 
 }  // namespace
 
+void BlockReserve::Shelf::add(std::vector<c10::DataPtr>& blocks) {
+  if (taken_ >= size()) {
+    blocks_.erase(blocks_.begin(), blocks_.begin() + static_cast<ptrdiff_t>(taken_));
+    taken_ = 0;
+  }
+  std::ranges::move(blocks, std::back_inserter(blocks_));
+}
+
 BlockReserve::Precedence::Precedence(BlockReserve* reserve) : reserve_(reserve) {
   if (reserve_ == nullptr) {
     return;
@@ -81,8 +89,7 @@ std::vector<c10::DataPtr> BlockReserve::take(std::span<const int64_t> sizes, Nee
   for (size_t index = 0; index < sizes.size(); ++index) {
     const size_t shelf = shelf_for(sizes[index]);
     if (shelf < kShelves && shelves_[shelf].size() > kept[shelf]) {
-      taken[index] = std::move(shelves_[shelf].front());
-      shelves_[shelf].pop_front();
+      taken[index] = shelves_[shelf].take();
     }
   }
   std::ranges::transform(asked_, asked, asked_.begin(), std::ranges::max);
@@ -107,11 +114,6 @@ BlockReserve::Stock BlockReserve::stock_for(const Counts& asked) const {
     }
   }
   return stock;
-}
-
-c10::Storage BlockReserve::storage_over(c10::DataPtr block, int64_t bytes,
-                                        c10::Allocator* allocator) const {
-  return {c10::make_intrusive<ReturningStorage>(std::move(block), bytes, allocator, returned_)};
 }
 
 void BlockReserve::stop() {
@@ -184,7 +186,7 @@ int64_t BlockReserve::stocked_bytes() const {
 bool BlockReserve::refill(std::unique_lock<std::mutex>& lock) {
   const Counts counts = missing();
   lock.unlock();
-  Shelves made;
+  std::array<std::vector<c10::DataPtr>, kShelves> made;
   EventPtr allocated;
   try {
     const auto visit = pool_.device->visit();
@@ -213,7 +215,7 @@ bool BlockReserve::refill(std::unique_lock<std::mutex>& lock) {
   }
   for (size_t shelf = 0; shelf < kShelves; ++shelf) {
     fresh_[shelf] = std::min(fresh_[shelf], shelves_[shelf].size()) + counts[shelf];
-    std::ranges::move(made[shelf], std::back_inserter(shelves_[shelf]));
+    shelves_[shelf].add(made[shelf]);
   }
   idle_after_ = std::move(allocated);
   return true;

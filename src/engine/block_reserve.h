@@ -5,7 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
-#include <deque>
+#include <memory>
 #include <mutex>
 #include <span>
 #include <thread>
@@ -71,8 +71,8 @@ class BlockReserve {
   std::vector<c10::DataPtr> take(std::span<const int64_t> sizes, Need need);
   // The allocator of the blocks that take() has given.
   c10::Allocator* allocator() const { return allocator_.load(std::memory_order_relaxed); }
-  // A storage for an output. If its block is small, the thread frees it.
-  c10::Storage storage_over(c10::DataPtr block, int64_t bytes, c10::Allocator* allocator) const;
+  // The thread frees the blocks that are offered to this.
+  const std::shared_ptr<ReturnedBlocks>& returned() const { return returned_; }
   // Ends the thread, and frees the blocks.
   void stop();
 
@@ -80,11 +80,21 @@ class BlockReserve {
   int64_t bytes();
 
  private:
-  // Shelf n holds blocks of n + 1 granules, the oldest first.
+  // Blocks of one size, the oldest first. Taking one frees nothing, as it would in a deque.
+  class Shelf {
+   public:
+    size_t size() const { return blocks_.size() - taken_; }
+    c10::DataPtr&& take() { return std::move(blocks_[taken_++]); }
+    void add(std::vector<c10::DataPtr>& blocks);
+
+   private:
+    std::vector<c10::DataPtr> blocks_;
+    size_t taken_ = 0;
+  };
+
+  // Shelf n holds blocks of n + 1 granules.
   static constexpr size_t kShelves = ReturnedBlocks::kLargestBlock / kGranuleBytes;
   using Counts = std::array<size_t, kShelves>;
-
-  using Shelves = std::array<std::deque<c10::DataPtr>, kShelves>;
   enum class Stock : uint8_t { kEnough, kLow, kShort };
 
   void run();
@@ -103,7 +113,7 @@ class BlockReserve {
   std::chrono::milliseconds lifetime_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  Shelves shelves_;
+  std::array<Shelf, kShelves> shelves_;
   // The most blocks that one call has asked for.
   Counts asked_{};
   // The newest blocks of each shelf, which are idle only once the event has passed.

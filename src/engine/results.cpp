@@ -7,6 +7,7 @@
 #include "device/backoff.h"
 #include "device/lasting_storage.h"
 #include "engine/mover.h"
+#include "engine/storage_maker.h"
 #include "engine/tensor_maker.h"
 
 namespace mtc {
@@ -19,13 +20,8 @@ bool is_carrier(const Request& request, const Buffer& buffer) {
 
 // A storage that does not own its bytes yet. See Note [Scattering at the hand-over].
 c10::Storage part_of(const c10::Storage& carrier, int64_t offset, int64_t bytes,
-                     const BlockReserve* reserve) {
-  c10::DataPtr part(bytes_of(carrier) + offset, carrier.device());
-  if (reserve != nullptr) {
-    return reserve->storage_over(std::move(part), bytes, carrier.allocator());
-  }
-  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), std::move(part),
-          carrier.allocator(), carrier.resizable()};
+                     StorageMaker& storages) {
+  return storages.make({bytes_of(carrier) + offset, carrier.device()}, bytes, carrier.allocator());
 }
 
 }  // namespace
@@ -85,16 +81,17 @@ void Results::allocate(const Request& request, const Layout& layout) {
     reserved_.assign(blocks.size(), false);
     // Taking turns for each block would move the allocator's tables between two CPUs each time.
     const BlockReserve::Precedence precedence(reserve_.get());
+    StorageMaker storages(reserve_ ? reserve_->returned() : nullptr, request.leaves.size());
     const auto take_output = [&](int64_t bytes) {
       if (blocks.empty()) {
         return memory().take(request, leaf, bytes);
       }
       reserved_[leaf] = static_cast<bool>(blocks[leaf]);
       if (reserved_[leaf]) {
-        return reserve_->storage_over(std::move(blocks[leaf]), bytes, reserve_->allocator());
+        return storages.make(std::move(blocks[leaf]), bytes, reserve_->allocator());
       }
       const c10::Storage own = memory().take(request, leaf, bytes);
-      return reserve_->storage_over(std::move(own.mutable_data_ptr()), bytes, own.allocator());
+      return storages.make(std::move(own.mutable_data_ptr()), bytes, own.allocator());
     };
     buffers_.reserve(layout.buffers().size());
     for (const Buffer& buffer : layout.buffers()) {
@@ -115,9 +112,9 @@ void Results::allocate(const Request& request, const Layout& layout) {
       scattered_.resize(request.leaves.size());
       for (; leaf != kNoLeaf; leaf = layout.place(leaf).next_leaf) {
         const int64_t bytes = request.leaves[leaf].bytes;
-        scattered_[leaf] = scatters_late_ ? part_of(buffers_.back(), layout.place(leaf).offset,
-                                                    bytes, reserve_.get())
-                                          : take_output(bytes);
+        scattered_[leaf] =
+            scatters_late_ ? part_of(buffers_.back(), layout.place(leaf).offset, bytes, storages)
+                           : take_output(bytes);
       }
     }
   } catch (const std::exception&) {

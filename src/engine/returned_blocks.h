@@ -1,10 +1,9 @@
 #pragma once
 
-#include <c10/core/Storage.h>
+#include <c10/core/Allocator.h>
 
 #include <atomic>
 #include <cstdint>
-#include <memory>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -66,21 +65,6 @@ class ReturnedBlocks {
   int64_t bytes_ = 0;
   c10::DeleterFnPtr deleter_ = nullptr;
   std::atomic<Deadline> held_until_;
-};
-
-// An ordinary storage, except that it offers its block to ReturnedBlocks when it ends.
-class ReturningStorage final : public c10::StorageImpl {
- public:
-  ReturningStorage(c10::DataPtr block, int64_t bytes, c10::Allocator* allocator,
-                   std::shared_ptr<ReturnedBlocks> returned)
-      : StorageImpl(use_byte_size_t(), bytes, std::move(block), allocator, allocator != nullptr),
-        returned_(std::move(returned)) {}
-  ~ReturningStorage() override {
-    returned_->offer(_mutable_data_ptr_no_checks(), sym_nbytes().maybe_as_int().value_or(0));
-  }
-
- private:
-  std::shared_ptr<ReturnedBlocks> returned_;
 };
 
 }  // namespace mtc

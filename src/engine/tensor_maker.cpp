@@ -2,20 +2,11 @@
 
 #include <c10/core/InferenceMode.h>
 
-#include <algorithm>
 #include <array>
-#include <atomic>
-#include <memory>
-#include <new>
-#include <span>
-
-#include "engine/spares.h"
-#include "plan/limits.h"
+#include <utility>
 
 namespace mtc {
 namespace {
-
-constexpr size_t kCellsAhead = 4;
 
 // The keys that PyTorch gives a new tensor in that mode.
 c10::DispatchKeySet ask_for_keys(c10::Device device, bool inference_mode) {
@@ -36,70 +27,6 @@ c10::DispatchKeySet keys_for(c10::Device device, bool inference_mode) {
 
 }  // namespace
 
-// Room for one TensorImpl. A version counter outlives its tensor here, because allocating one for
-// each output is the slowest part of making it once the heap is fragmented.
-struct TensorMaker::Cell {
-  alignas(c10::TensorImpl) std::array<std::byte, sizeof(c10::TensorImpl)> tensor;
-  Slab* slab;
-  // Disabled, or at zero and shared with no tensor.
-  c10::VariableVersion spare_counter;
-
-  explicit Cell(Slab* owner) : slab(owner) {}
-  static Cell& around(void* tensor) { return *static_cast<Cell*>(tensor); }
-
-  // Counting a storage's references waits for all earlier stores, so these should not miss.
-  [[gnu::always_inline]] void prefetch() const {
-    for (size_t offset = 0; offset < sizeof(Cell); offset += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const std::byte*>(this) + offset, 1);
-    }
-  }
-};
-
-// One allocation: this header, then cells. It is given up with the last of their tensors.
-class TensorMaker::Slab {
- public:
-  // A tensor that is kept keeps its slab, so slabs stay small.
-  static constexpr size_t max_cells() { return ((8 * kKiB) - sizeof(Slab)) / sizeof(Cell); }
-
-  static Slab* take(size_t cells) {
-    auto* slab = static_cast<Slab*>(cells == max_cells() ? take_spare(spares) : nullptr);
-    if (slab == nullptr) {
-      return new (::operator new(bytes_for(cells))) Slab(cells);
-    }
-    for (const Cell& cell : slab->cells().first(kCellsAhead)) {
-      cell.prefetch();
-    }
-    slab->held_.store(cells, std::memory_order_relaxed);
-    return slab;
-  }
-
-  std::span<Cell> cells() { return {reinterpret_cast<Cell*>(this + 1), cells_}; }
-
-  void release(size_t count) {
-    if (held_.fetch_sub(count) != count || (cells_ == max_cells() && keep_spare(spares, this))) {
-      return;
-    }
-    std::ranges::destroy(cells());
-    ::operator delete(this);
-  }
-
- private:
-  static_assert(alignof(Cell) == alignof(size_t));
-  static size_t bytes_for(size_t cells) { return sizeof(Slab) + (cells * sizeof(Cell)); }
-
-  explicit Slab(size_t count) : cells_(count), held_(count) {
-    for (Cell& cell : cells()) {
-      std::construct_at(&cell, this);
-    }
-  }
-
-  // Full-sized slabs, with their counters: 2.3 MiB in all.
-  static inline std::array<Spare, 256> spares{};
-
-  size_t cells_;
-  std::atomic<size_t> held_;
-};
-
 class TensorMaker::Impl final : public c10::TensorImpl {
  public:
   // The constructor tagged VIEW differs from the usual one only in taking the keys as they are.
@@ -107,7 +34,7 @@ class TensorMaker::Impl final : public c10::TensorImpl {
   Impl(c10::Storage storage, const Keys& keys, caffe2::TypeMeta dtype)
       : TensorImpl(VIEW, std::move(storage), keys.inference, dtype) {
     if (keys.wanted != keys.inference) {
-      c10::VariableVersion& spare = Cell::around(this).spare_counter;
+      c10::VariableVersion& spare = Room::kept_beside(this);
       version_counter_ = spare.enabled() ? std::move(spare) : c10::VariableVersion(0);
       key_set_ = keys.wanted;
     }
@@ -119,7 +46,7 @@ class TensorMaker::Impl final : public c10::TensorImpl {
       if (version_counter_.current_version() != 0) {
         version_counter_.set_version(0);
       }
-      Cell::around(this).spare_counter = std::move(version_counter_);
+      Room::kept_beside(this) = std::move(version_counter_);
     }
 #ifdef __SANITIZE_THREAD__
     // Left to ~TensorImpl, the release is in libc10's binary, where the sanitizer cannot see it
@@ -138,7 +65,7 @@ class TensorMaker::Impl final : public c10::TensorImpl {
   }
 
   static void* operator new(size_t) = delete;
-  static void operator delete(void* object) { Cell::around(object).slab->release(1); }
+  static void operator delete(void* object) { Room::release(object); }
 
  private:
   // A new TensorImpl's flags say row-major and not channels-last, which below rank 4 is all that
@@ -163,26 +90,11 @@ class TensorMaker::Impl final : public c10::TensorImpl {
 
 TensorMaker::TensorMaker(c10::Device device, bool inference_mode, size_t expected)
     : keys_{.wanted = keys_for(device, inference_mode), .inference = keys_for(device, true)},
-      slab_cells_(std::clamp<size_t>(expected, 1, Slab::max_cells())) {}
-
-TensorMaker::~TensorMaker() {
-  if (!unused_.empty()) {
-    unused_.front().slab->release(unused_.size());
-  }
-}
+      room_(expected) {}
 
 at::TensorBase TensorMaker::make(const c10::Storage& storage, c10::ScalarType dtype,
                                  c10::IntArrayRef sizes, c10::IntArrayRef strides, int64_t offset) {
-  static_assert(sizeof(Impl) == sizeof(c10::TensorImpl));
-  if (unused_.empty()) {
-    unused_ = Slab::take(slab_cells_)->cells();
-  }
-  if (unused_.size() > kCellsAhead) {
-    unused_[kCellsAhead].prefetch();
-  }
-  auto* impl = ::new (unused_.front().tensor.data())
-      Impl(storage, keys_, caffe2::TypeMeta::fromScalarType(dtype));
-  unused_ = unused_.subspan(1);
+  auto* impl = room_.make<Impl>(storage, keys_, caffe2::TypeMeta::fromScalarType(dtype));
   at::TensorBase tensor(
       c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::unsafe_steal_from_new(impl));
   impl->set_shape(sizes, strides, offset);

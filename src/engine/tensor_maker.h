@@ -3,25 +3,24 @@
 #include <ATen/core/TensorBase.h>
 
 #include <cstddef>
-#include <span>
+
+#include "engine/slabs.h"
 
 namespace mtc {
 
 // Makes tensors without the dispatcher, which would cost twenty times as much and make views of one
-// buffer share a version counter. Their TensorImpls come from the heap a few dozen at a time.
+// buffer share a version counter.
 class TensorMaker {
  public:
   TensorMaker(c10::Device device, bool inference_mode, size_t expected);
-  ~TensorMaker();
-  TensorMaker(const TensorMaker&) = delete;
-  TensorMaker& operator=(const TensorMaker&) = delete;
 
   at::TensorBase make(const c10::Storage& storage, c10::ScalarType dtype, c10::IntArrayRef sizes,
                       c10::IntArrayRef strides, int64_t offset);
 
  private:
-  struct Cell;
-  class Slab;
+  // A version counter outlives its tensor, because allocating one for each output is the slowest
+  // part of making it once the heap is fragmented. It is disabled, or at zero and not shared.
+  using Room = Slabs<c10::TensorImpl, c10::VariableVersion>;
   class Impl;
   struct Keys {
     c10::DispatchKeySet wanted;
@@ -29,8 +28,7 @@ class TensorMaker {
   };
 
   Keys keys_;
-  size_t slab_cells_;
-  std::span<Cell> unused_;
+  Room room_;
 };
 
 }  // namespace mtc

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "batch.h"
+#include "engine/storage_maker.h"
 
 namespace mtc::test {
 namespace {
@@ -28,8 +29,9 @@ TEST(BlockReserve, ItPreparesForTheSizesThatWereAskedForAndForNoLargerOnes) {
   await([&] { return reserve.bytes() == 4 * kAhead * kGranuleBytes; });
   std::vector<c10::DataPtr> blocks = reserve.take(sizes, Need::kAny);
   EXPECT_EQ(found_in(blocks), 3);
+  StorageMaker storages(reserve.returned(), 3);
   for (size_t index = 0; index < 3; ++index) {
-    EXPECT_EQ(reserve.storage_over(std::move(blocks[index]), sizes[index], nullptr).nbytes(),
+    EXPECT_EQ(storages.make(std::move(blocks[index]), sizes[index], nullptr).nbytes(),
               sizes[index]);
   }
 }
@@ -66,16 +68,38 @@ TEST(BlockReserve, ItsThreadFreesSmallOutputsAndAnOutputMayOutliveIt) {
     const std::vector<int64_t> sizes{100, 100};
     reserve.take(sizes, Need::kAny);
     await([&] { return reserve.bytes() == 2 * kAhead * kGranuleBytes; });
+    StorageMaker storages(reserve.returned(), 400);
     for (int round = 0; round < 200; ++round) {
       const BlockReserve::Precedence precedence(round % 2 == 0 ? &reserve : nullptr);
       for (c10::DataPtr& block : reserve.take(sizes, Need::kAny)) {
-        kept = block ? reserve.storage_over(std::move(block), 100, nullptr) : kept;
+        kept = block ? storages.make(std::move(block), 100, nullptr) : kept;
       }
     }
   }
   EXPECT_EQ(gpu.live_allocations(), 1);
   kept = {};
   EXPECT_EQ(gpu.live_allocations(), 0);
+}
+
+TEST(BlockReserve, CallersGoOnWhenItsThreadStalls) {
+  FakeGpu gpu;
+  BlockReserve reserve(current_stream_of(gpu), std::chrono::hours(1));
+  const std::vector<int64_t> sizes(40, 100);
+  reserve.take(sizes, Need::kAny);
+  await([&] { return reserve.bytes() == 40 * kAhead * kGranuleBytes; });
+  StorageMaker storages(reserve.returned(), sizes.size());
+  {
+    const BlockReserve::Precedence stall(&reserve);
+    for (int64_t round = 0; round < kAhead + 3; ++round) {
+      std::vector<c10::DataPtr> blocks = reserve.take(sizes, Need::kAny);
+      EXPECT_EQ(found_in(blocks), round < kAhead ? sizes.size() : 0);
+      for (c10::DataPtr& block : blocks) {
+        storages.make(std::move(block), 100, nullptr);
+      }
+    }
+  }
+  await([&] { return reserve.bytes() == 40 * kAhead * kGranuleBytes; });
+  EXPECT_EQ(gpu.live_allocations(), 40 * kAhead);
 }
 
 TEST(BlockReserve, ItFreesItsBlocksWhenNobodyAsks) {
