@@ -32,6 +32,7 @@ def uploads(bench: Bench) -> Iterator[Table]:
     table = Table(
         f"CPU to {device}, {torch.get_num_threads()} torch threads", "ms", {}, (VIEWS, "wire")
     )
+    loops = Table("The same in a loop, with the freeing of each result", "ms", {}, table.limits)
     for name in bench.workloads:
         batches = rotation(name)
         movers = rivals.movers(device) | rivals.through_tensordict(device, batches[0])
@@ -39,7 +40,13 @@ def uploads(bench: Bench) -> Iterator[Table]:
         if device.type == "cuda":
             movers["wire"] = rivals.wire(batches[0], device, upward=True)
         table.rows[name] = _checked_race(bench, movers, batches, device)
-    yield table
+        loops.rows[name] = {way: _in_a_loop(bench, move, batches) for way, move in movers.items()}
+    yield from (table, loops)
+
+
+def _in_a_loop(bench: Bench, move: rivals.Mover, batches: list[Any]) -> float:
+    results = map(move, itertools.cycle(batches))
+    return bench.pace(results, lambda _: bench.synchronize(), warm_up=4, seconds=0.1)
 
 
 def downloads(bench: Bench) -> Iterator[Table]:
