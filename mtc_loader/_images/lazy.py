@@ -89,16 +89,19 @@ def is_pending(image: object) -> bool:
 
 
 def is_recordable(image: Any) -> bool:
-    """Whether `steps_of` may be asked for this object's steps."""
+    """Whether `steps_of` may be asked for this object's steps.
+
+    Pillow's operations each treat a transparent colour in their own way, so such an image is not.
+    """
     cls = type(image)
     if cls is LazyImage and image.is_pending():
-        return True
+        return "transparency" not in image.info
     is_stock = cls is LazyImage or (issubclass(cls, Image.Image) and cls.__module__[:4] == "PIL.")
     if not (CAN_BE_LAZY and MODE.is_recording and is_stock and image.mode == "RGB"):
         return False
     if cls is not Image.Image:
         image.load()  # This can change the size of an image that has just been opened.
-    return image.mode == "RGB" and fits(*image.size)
+    return image.mode == "RGB" and fits(*image.size) and "transparency" not in image.info
 
 
 def fits(width: int, height: int) -> bool:

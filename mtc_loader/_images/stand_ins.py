@@ -90,9 +90,12 @@ class Shortcut(Recorded):
 
         @functools.wraps(real, updated=())
         def stand_in(*args: Any, **kwargs: Any) -> Any:
+            # Asking about another class would load its file, which the real function may not do.
+            is_loaded = args and (type(args[0]) is LazyImage or type(args[0]) is Image.Image)
+            if not (is_loaded and MODE.is_recording and is_recordable(args[0]) and is_exact()):
+                return real(*args, **kwargs)
             try:
-                is_ours = MODE.is_recording and is_recordable(args[0]) and is_exact()
-                result = record(real, *args, **kwargs) if is_ours else None
+                result = record(real, *args, **kwargs)
             except Exception:
                 result = None  # The real function meets the same error, or none.
             return real(*args, **kwargs) if result is None else result
@@ -184,4 +187,10 @@ class Recorder:
                 self._unfound.append(place)
             else:
                 entries = self._methods if is_class else self._in_dicts
-                entries.append((owner, key, real, place.wrapper.around(real)))
+                entries.append((owner, key, real, _unseen_by_torchscript(place.wrapper, real)))
+
+
+def _unseen_by_torchscript(wrapper: Wrapper, real: Callable[..., Any]) -> Callable[..., Any]:
+    stand_in: Any = wrapper.around(real)
+    stand_in.__prepare_scriptable__ = lambda: real
+    return stand_in  # type: ignore[no-any-return]

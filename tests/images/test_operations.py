@@ -1,12 +1,25 @@
 """Each recorded operation, alone and in chains, gives Pillow's pixels and stays deferred."""
 
 import copy
+import io
 import random
 
 import numpy as np
 import pytest
 import torch
-from photos import Image, arrives_alike, assorted, by_pillow, jpeg, picture, stays_deferred, v1, v2
+from photos import (
+    Image,
+    arrives_alike,
+    assorted,
+    by_pillow,
+    jpeg,
+    picture,
+    saved,
+    seeded,
+    stays_deferred,
+    v1,
+    v2,
+)
 from support import assert_same, library, run_script
 
 from mtc_loader import defer, open_image, start_copy
@@ -171,6 +184,46 @@ def test_wrong_arguments_raise_the_plain_error_at_once(wrong):
     with pytest.raises(plain.type) as deferred:
         defer(wrong)(open_image(jpeg()))
     assert str(deferred.value) == str(plain.value)
+
+
+@pytest.mark.parametrize("head", [v1.RandomCrop(32, 4), v1.Resize(9), v1.RandomHorizontalFlip(1)])
+def test_a_damaged_file_that_pillow_has_only_opened_raises_its_error(head):
+    damaged = bytearray(jpeg(64, 64))
+    table = damaged.index(b"\xff\xc4")
+    damaged[table + 5 : table + 21] = b"\xff" * 16
+    with pytest.raises(OSError, match="broken data stream"):
+        defer(v1.Compose([head, v1.ToTensor()]))(Image.open(io.BytesIO(damaged)))
+
+
+def test_asking_for_an_opened_files_size_does_not_decode_it():
+    def drafted(image):
+        _, height, width = v1.functional.get_dimensions(image)
+        image.draft("RGB", (width // 4, height // 4))
+        return image.size
+
+    assert defer(drafted)(Image.open(io.BytesIO(jpeg(256, 256)))) == (64, 64)
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_transparent_colour_is_treated_as_pillow_treats_it(name):
+    def transform(image):
+        image.info["transparency"] = 1, 2, 3
+        changed = OPERATIONS[name](image)
+        return changed.info, changed.convert("RGBA").tobytes()
+
+    for file in jpeg(), saved(picture(20, 20), "PNG"):
+        plain = seeded(0, lambda file=file: transform(by_pillow(file)))[0]
+        assert seeded(0, lambda file=file: defer(transform)(open_image(file)))[0] == plain
+
+
+def test_torchscript_compiles_transforms_while_a_deferring_one_runs():
+    script = """
+        from photos import *
+        steps = v1.CenterCrop(4), v1.RandomHorizontalFlip(1), v1.Normalize(MEAN, STD)
+        plain, pixels = torch.nn.Sequential(*steps), torch.rand(3, 9, 9)
+        print(torch.equal(defer(torch.jit.script)(plain)(pixels), plain(pixels)))
+    """
+    assert run_script(script).stdout.strip() == "True"
 
 
 def test_a_write_to_an_image_reaches_the_caller_and_no_earlier_result(engine):

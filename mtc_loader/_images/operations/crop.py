@@ -90,7 +90,11 @@ def _exif_transpose(_real: object, image: Any) -> Any:
 def _pad(
     _real: object, image: Any, padding: Any, fill: Any = 0, padding_mode: Any = "constant"
 ) -> Any:
-    if type(padding) is not int or type(fill) is not int or padding_mode != "constant":
+    if (type(padding), type(fill), type(padding_mode)) != (
+        int,
+        int,
+        str,
+    ) or padding_mode != "constant":
         return None
     width, height = image.size
     return _cut(image, (-padding, -padding, width + padding, height + padding), _grey(fill), False)
