@@ -1,6 +1,5 @@
 #include "engine/block_reserve.h"
 
-#include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -33,34 +32,6 @@ void BlockReserve::Shelf::add(std::vector<c10::DataPtr>& blocks) {
   std::ranges::move(blocks, std::back_inserter(blocks_));
 }
 
-BlockReserve::Precedence::Precedence(BlockReserve* reserve) : reserve_(reserve) {
-  if (reserve_ == nullptr) {
-    return;
-  }
-  ++reserve_->precedences_;
-  // A call that takes longer is in the driver, or has lost its CPU.
-  const Deadline enough = Clock::now() + std::chrono::microseconds(20);
-  while (reserve_->is_in_allocator_.load() && Clock::now() < enough) {
-  }
-}
-
-BlockReserve::Precedence::~Precedence() {
-  if (reserve_ != nullptr) {
-    --reserve_->precedences_;
-  }
-}
-
-template <typename Call>
-void BlockReserve::in_turn(Call call) {
-  const auto leave = c10::make_scope_exit([&] { is_in_allocator_.store(false); });
-  for (is_in_allocator_.store(true); precedences_.load() > 0; is_in_allocator_.store(true)) {
-    is_in_allocator_.store(false);
-    for (Backoff backoff; precedences_.load() > 0; backoff.pause()) {
-    }
-  }
-  call();
-}
-
 BlockReserve::BlockReserve(const DeviceStream& pool, std::chrono::milliseconds lifetime)
     : pool_(pool), lifetime_(lifetime), thread_([this, cpus = Cpus::of_process()] {
         pthread_setname_np(pthread_self(), "mtc_reserve");
@@ -79,7 +50,7 @@ std::vector<c10::DataPtr> BlockReserve::take(std::span<const int64_t> sizes, Nee
       ++asked[shelf];
     }
   }
-  returned_->wait_while_held();
+  turns_->wait_while_held();
   std::unique_lock lock(mutex_);
   if (need == Need::kIdle && idle_after_ && idle_after_->done()) {
     fresh_ = {};
@@ -96,7 +67,7 @@ std::vector<c10::DataPtr> BlockReserve::take(std::span<const int64_t> sizes, Nee
   expires_at_ = Clock::now() + lifetime_;
   const Stock stock = stock_for(asked);
   if (stock == Stock::kShort && stock_ != Stock::kEnough) {  // The last call's refill is not over.
-    returned_->hold_callers(Clock::now() + (sizes.size() * kPatienceForOneBlock));
+    turns_->hold_callers(Clock::now() + (sizes.size() * kPatienceForOneBlock));
   }
   if (stock > stock_) {
     stock_ = stock;
@@ -131,20 +102,13 @@ int64_t BlockReserve::bytes() {
 }
 
 void BlockReserve::run() {
-  // Just after take(), the caller frees the last batch's large tensors and starts its step.
+  // Just after take(), the caller frees the last batch and starts its step.
   constexpr auto kPause = std::chrono::milliseconds(1);
   const auto is_wanted = [&] { return stock_ != Stock::kEnough || stopping_; };
   std::unique_lock lock(mutex_);
-  while (true) {
-    if (stopping_ || (!is_wanted() && Clock::now() >= expires_at_)) {
-      returned_->accept(nullptr);
-      returned_->move_to(to_free_);
-      to_free_.clear();
-      shelves_ = {};
-      asked_ = {};
-      if (stopping_) {
-        return;
-      }
+  while (!stopping_) {
+    if (!is_wanted() && Clock::now() >= expires_at_) {
+      free_all(lock);
       changed_.wait(lock, is_wanted);
     } else if (changed_.wait_until(lock, Deadline(expires_at_), is_wanted)) {
       changed_.wait_for(lock, kPause, [&] { return stock_ == Stock::kShort || stopping_; });
@@ -153,14 +117,15 @@ void BlockReserve::run() {
       stock_ = Stock::kEnough;
     }
   }
+  free_all(lock);
 }
 
-void BlockReserve::free_returned() {
-  const auto forget = c10::make_scope_exit([&] { to_free_.clear(); });
-  returned_->move_to(to_free_);
-  for (c10::DataPtr& block : to_free_) {
-    in_turn([&] { block.clear(); });
-  }
+void BlockReserve::free_all(std::unique_lock<std::mutex>& lock) {
+  auto shelves = std::exchange(shelves_, {});
+  asked_ = {};
+  lock.unlock();
+  shelves = {};
+  lock.lock();
 }
 
 BlockReserve::Counts BlockReserve::missing() const {
@@ -190,26 +155,22 @@ bool BlockReserve::refill(std::unique_lock<std::mutex>& lock) {
   EventPtr allocated;
   try {
     const auto visit = pool_.device->visit();
-    free_returned();
     c10::Storage storage;
-    c10::DeleterFnPtr deleter = nullptr;
     for (size_t shelf = 0; shelf < kShelves; ++shelf) {
       while (made[shelf].size() < counts[shelf]) {
-        in_turn([&] { storage = pool_.device->allocate(bytes_on(shelf), pool_.stream); });
-        deleter = storage.data_ptr().get_deleter();
+        turns_->in_turn([&] { storage = pool_.device->allocate(bytes_on(shelf), pool_.stream); });
         made[shelf].push_back(std::move(storage.mutable_data_ptr()));
       }
     }
     if (storage) {
       allocator_.store(storage.allocator(), std::memory_order_relaxed);
-      returned_->accept(deleter);
       allocated = pool_.device->record(pool_.stream);
     }
   } catch (const std::exception&) {
     made = {};  // A batch that allocates for itself meets the same error in its place, or none.
   }
   lock.lock();
-  returned_->release_callers();
+  turns_->release_callers();
   if (!allocated) {
     return false;
   }

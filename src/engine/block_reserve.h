@@ -13,7 +13,7 @@
 
 #include "device/backoff.h"
 #include "device/device.h"
-#include "engine/returned_blocks.h"
+#include "engine/allocator_turns.h"
 #include "plan/limits.h"
 
 namespace mtc {
@@ -29,12 +29,9 @@ namespace mtc {
 // the default stream has passed the moment of its allocation. A block that has been given out goes
 // back to the allocator, which alone knows what streams still use it, and never to a shelf.
 //
-// The allocator has one lock, and a thread that finds it held goes to sleep. Freeing a batch beside
-// a refill takes four times as long as freeing it alone. So the thread frees the small outputs too,
-// and it stands back while a transfer calls the allocator. Where batches come faster than it can
-// serve them, a caller that drops or asks for blocks waits for it. That is quicker than calling the
-// allocator beside it, and than freeing the blocks without it, whose cache has the allocator's
-// tables.
+// An output is freed at the moment when it is dropped, although the thread could save the caller
+// that time. A free acts on the streams that were recorded on the block. Later, one of them may
+// have been destroyed, or a capture or a user's pool may have begun, in which PyTorch forgets them.
 
 // Small, fresh blocks of one device. Any thread may call any method.
 class BlockReserve {
@@ -43,21 +40,9 @@ class BlockReserve {
 
   // A batch with fewer blocks gains less than waking the thread costs.
   static constexpr size_t kFewestBlocks = 32;
-  static constexpr int64_t kMostBytes = (8 * kMiB) - ReturnedBlocks::kMostBytes;
+  static constexpr int64_t kMostBytes = 8 * kMiB;
   // The thread prepares for so many calls of take().
   static constexpr size_t kBatchesAhead = 8;
-
-  // While one lives, the thread leaves the allocator alone. `reserve` may be null.
-  class Precedence {
-   public:
-    explicit Precedence(BlockReserve* reserve);
-    ~Precedence();
-    Precedence(const Precedence&) = delete;
-    Precedence& operator=(const Precedence&) = delete;
-
-   private:
-    BlockReserve* reserve_;
-  };
 
   // `pool` is the default stream. All blocks are freed after `lifetime` without a take(). Throws
   // std::system_error if no thread can be had.
@@ -71,12 +56,11 @@ class BlockReserve {
   std::vector<c10::DataPtr> take(std::span<const int64_t> sizes, Need need);
   // The allocator of the blocks that take() has given.
   c10::Allocator* allocator() const { return allocator_.load(std::memory_order_relaxed); }
-  // The thread frees the blocks that are offered to this.
-  const std::shared_ptr<ReturnedBlocks>& returned() const { return returned_; }
   // Ends the thread, and frees the blocks.
   void stop();
 
   const DeviceStream& pool() const { return pool_; }
+  const std::shared_ptr<AllocatorTurns>& turns() const { return turns_; }
   int64_t bytes();
 
  private:
@@ -93,19 +77,17 @@ class BlockReserve {
   };
 
   // Shelf n holds blocks of n + 1 granules.
-  static constexpr size_t kShelves = ReturnedBlocks::kLargestBlock / kGranuleBytes;
+  static constexpr size_t kShelves = 8 * kKiB / kGranuleBytes;
   using Counts = std::array<size_t, kShelves>;
   enum class Stock : uint8_t { kEnough, kLow, kShort };
 
   void run();
-  void free_returned();
-  // Calls the allocator once no transfer has precedence.
-  template <typename Call>
-  void in_turn(Call call);
   // These need the lock.
   Stock stock_for(const Counts& asked) const;
   Counts missing() const;
   int64_t stocked_bytes() const;
+  // These let go of it meanwhile, since a call of the allocator may wait for the GIL.
+  void free_all(std::unique_lock<std::mutex>& lock);
   // Allocates for one call of take(). Returns false if it has added nothing.
   bool refill(std::unique_lock<std::mutex>& lock);
 
@@ -123,12 +105,14 @@ class BlockReserve {
   Deadline expires_at_;
   Stock stock_ = Stock::kEnough;
   bool stopping_ = false;
-  std::shared_ptr<ReturnedBlocks> returned_ = std::make_shared<ReturnedBlocks>();
-  std::vector<c10::DataPtr> to_free_;
-  std::atomic<int> precedences_ = 0;
-  std::atomic<bool> is_in_allocator_ = false;
+  std::shared_ptr<AllocatorTurns> turns_ = std::make_shared<AllocatorTurns>();
   std::once_flag joined_;
   std::thread thread_;
 };
+
+// `reserve` may be null.
+inline AllocatorTurns::Precedence precedence_over(const BlockReserve* reserve) {
+  return AllocatorTurns::Precedence(reserve == nullptr ? nullptr : reserve->turns().get());
+}
 
 }  // namespace mtc

@@ -12,15 +12,8 @@ namespace mtc {
 HeldCarriers::~HeldCarriers() {
   Device& device = *reader_.device;
   try {
-    if (!are_in_use()) {
-      return;
-    }
-    if (!device.tracks_use()) {
+    if (are_in_use()) {
       device.wait(device.stream(Lane::kFree), *read_until_);
-      return;
-    }
-    for (const c10::Storage& carrier : storages_) {
-      device.use_on(carrier, reader_.stream);
     }
   } catch (const std::exception&) {
     device.drain(reader_.stream);
@@ -46,7 +39,7 @@ EventPtr scatter_late(std::span<const c10::Storage> outputs, const DeviceStream&
                                          ? reserve->take(sizes, BlockReserve::Need::kAny)
                                          : std::vector<c10::DataPtr>(sizes.size());
   CopyQueue copies(where);
-  const BlockReserve::Precedence precedence(reserve);
+  const auto precedence = precedence_over(reserve);
   for (size_t index = 0; index < outputs.size(); ++index) {
     if (!outputs[index]) {
       continue;

@@ -22,7 +22,7 @@ class HeldCarriers {
  public:
   HeldCarriers(std::vector<c10::Storage> storages, const DeviceStream& reader, EventPtr read_until)
       : storages_(std::move(storages)), reader_(reader), read_until_(std::move(read_until)) {}
-  // If they are still in use, this keeps the free lane from reusing them. It does not wait.
+  // If they are still in use, this has the free lane wait, which alone can reuse them.
   ~HeldCarriers();
   HeldCarriers(const HeldCarriers&) = delete;
   HeldCarriers& operator=(const HeldCarriers&) = delete;

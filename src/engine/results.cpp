@@ -80,8 +80,8 @@ void Results::allocate(const Request& request, const Layout& layout) {
     std::vector<c10::DataPtr> blocks = take_reserved(request);
     reserved_.assign(blocks.size(), false);
     // Taking turns for each block would move the allocator's tables between two CPUs each time.
-    const BlockReserve::Precedence precedence(reserve_.get());
-    StorageMaker storages(reserve_ ? reserve_->returned() : nullptr, request.leaves.size());
+    const auto precedence = precedence_over(reserve_.get());
+    StorageMaker storages(reserve_ ? reserve_->turns() : nullptr, request.leaves.size());
     const auto take_output = [&](int64_t bytes) {
       if (blocks.empty()) {
         return memory().take(request, leaf, bytes);

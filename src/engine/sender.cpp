@@ -139,7 +139,7 @@ void Sender::follow_early_upload() {
 
 void Sender::finish() {
   {
-    const BlockReserve::Precedence precedence(request_->reserve.get());
+    const auto precedence = precedence_over(request_->reserve.get());
     scatter_.free_carriers();
   }
   const bool only_copies = scatter_.empty() && request_->device_work.empty();

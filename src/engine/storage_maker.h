@@ -6,39 +6,38 @@
 #include <memory>
 #include <utility>
 
-#include "engine/returned_blocks.h"
+#include "engine/allocator_turns.h"
 #include "engine/slabs.h"
 
 namespace mtc {
 
-// Makes ordinary storages, except that each offers its block to `returned` when it ends.
+// Makes ordinary storages, except that each takes a turn at the allocator when it ends.
 class StorageMaker {
  public:
-  using Returned = std::shared_ptr<ReturnedBlocks>;
+  using Turns = std::shared_ptr<AllocatorTurns>;
 
-  // `returned` may be null.
-  StorageMaker(Returned returned, size_t expected)
-      : returned_(std::move(returned)), room_(expected) {}
+  // `turns` may be null.
+  StorageMaker(Turns turns, size_t expected) : turns_(std::move(turns)), room_(expected) {}
 
   c10::Storage make(c10::DataPtr&& block, int64_t bytes, c10::Allocator* allocator) {
     return {c10::intrusive_ptr<c10::StorageImpl>::unsafe_steal_from_new(
-        room_.make<Impl>(std::move(block), bytes, allocator, returned_))};
+        room_.make<Impl>(std::move(block), bytes, allocator, turns_))};
   }
 
  private:
-  using Room = Slabs<c10::StorageImpl, Returned>;
+  using Room = Slabs<c10::StorageImpl, Turns>;
 
   class Impl final : public c10::StorageImpl {
    public:
-    Impl(c10::DataPtr&& block, int64_t bytes, c10::Allocator* allocator, const Returned& returned)
+    Impl(c10::DataPtr&& block, int64_t bytes, c10::Allocator* allocator, const Turns& turns)
         : StorageImpl(use_byte_size_t(), bytes, std::move(block), allocator, allocator != nullptr) {
-      if (Returned& kept = Room::kept_beside(this); kept != returned) {
-        kept = returned;
+      if (Turns& kept = Room::kept_beside(this); kept != turns) {
+        kept = turns;
       }
     }
     ~Impl() override {
-      if (const Returned& returned = Room::kept_beside(this)) {
-        returned->offer(_mutable_data_ptr_no_checks(), sym_nbytes().maybe_as_int().value_or(0));
+      if (const Turns& turns = Room::kept_beside(this)) {
+        turns->before_free();
       }
     }
 
@@ -46,7 +45,7 @@ class StorageMaker {
     static void operator delete(void* object) { Room::release(object); }
   };
 
-  Returned returned_;
+  Turns turns_;
   Room room_;
 };
 

@@ -146,6 +146,85 @@ def test_the_reserve_is_small_and_is_given_back():
 
 
 @pytest.mark.gpu
+def test_an_output_is_freed_as_it_is_dropped():
+    """A later free could act on a recorded stream that is gone, or forget it in a user's pool."""
+    for _ in range(12):
+        batch = start_copy([torch.ones(9) for _ in range(64)], "cuda").get()
+        before = torch.cuda.memory_stats()["allocation.all.freed"]
+        del batch
+        assert torch.cuda.memory_stats()["allocation.all.freed"] >= before + 64
+
+
+@pytest.mark.gpu
+def test_the_reserve_may_expire_while_its_frees_wait_for_the_gil():
+    script = """
+        torch._C._activate_gpu_trace()  # Each free then calls Python.
+        source = [[torch.full((9,), k) for _ in range(64)] for k in range(9)]
+        for k, batch in enumerate(Prefetcher(source, device, background=True)):
+            assert torch.cat(batch).unique().tolist() == [k]
+            busy_until = time.monotonic() + (1.15 if k == 5 else 0)
+            time.sleep(0.02)
+            while time.monotonic() < busy_until:
+                pass
+    """
+    run_script(script, "cuda:0")
+
+
+@pytest.mark.gpu
+def test_a_batch_that_outlives_its_loop_during_another_threads_capture_is_right():
+    script = """
+        def first(value):
+            source = [[torch.full((99,), value) for _ in range(64)]]
+            return next(iter(Prefetcher(source, device, background=True)))
+
+        def capture():
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                scratch.add_(1)
+                began.set()
+                may_end.wait()
+
+        began, may_end, graph = threading.Event(), threading.Event(), torch.cuda.CUDAGraph()
+        scratch = torch.cat(first(0)).add_(1)
+        stall(milliseconds=1)
+        (thread := threading.Thread(target=capture)).start()
+        began.wait()
+        stall(milliseconds=1000)
+        kept = first(1)
+        may_end.set()
+        thread.join()
+        later = [first(2) for _ in range(6)]
+        assert torch.cat(kept).unique().tolist() == [1]
+    """
+    run_script(script, "cuda:0")
+
+
+@pytest.mark.gpu
+def test_a_delivery_that_is_interrupted_may_go_on_in_another_stream():
+    class Box:
+        def __init__(self, tensors):
+            self.tensors = tensors
+
+    def rebuild(tensors, _):
+        if interrupts:
+            raise interrupts.pop()
+        return Box(tensors)
+
+    interrupts, side = [], torch.cuda.Stream()
+    register_container(Box, lambda box: (box.tensors, None), rebuild)
+    source = [Box([torch.full((99,), 7 + k) for _ in range(8)]) for k in range(3)]
+    with Prefetcher(source, "cuda", background=True) as prefetcher:
+        batches = iter(prefetcher)
+        with torch.cuda.stream(side):  # A first launch or allocation can wait for the whole GPU.
+            first = torch.cat(next(batches).tensors).cpu()
+        stall()
+        interrupts.append(KeyboardInterrupt())
+        with pytest.raises(KeyboardInterrupt):
+            next(batches)
+        with torch.cuda.stream(side):
+            assert_same(torch.cat(next(batches).tensors).cpu(), first + 1)
+
+
+@pytest.mark.gpu
 def test_batches_that_are_received_while_another_thread_captures_are_right():
     script = """
         from test_outputs import many

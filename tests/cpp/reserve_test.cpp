@@ -29,7 +29,7 @@ TEST(BlockReserve, ItPreparesForTheSizesThatWereAskedForAndForNoLargerOnes) {
   await([&] { return reserve.bytes() == 4 * kAhead * kGranuleBytes; });
   std::vector<c10::DataPtr> blocks = reserve.take(sizes, Need::kAny);
   EXPECT_EQ(found_in(blocks), 3);
-  StorageMaker storages(reserve.returned(), 3);
+  StorageMaker storages(reserve.turns(), 3);
   for (size_t index = 0; index < 3; ++index) {
     EXPECT_EQ(storages.make(std::move(blocks[index]), sizes[index], nullptr).nbytes(),
               sizes[index]);
@@ -53,14 +53,14 @@ TEST(BlockReserve, ABlockIsIdleOnlyOnceItsStreamHasPassedItsAllocation) {
 TEST(BlockReserve, ItStaysUnderItsCap) {
   FakeGpu gpu;
   BlockReserve reserve(current_stream_of(gpu), std::chrono::hours(1));
-  reserve.take(std::vector<int64_t>(900, 8 * kKiB), Need::kAny);
+  reserve.take(std::vector<int64_t>(1100, 8 * kKiB), Need::kAny);
   await([&] { return reserve.bytes() > 0; });
   EXPECT_EQ(reserve.bytes(), BlockReserve::kMostBytes);
   reserve.stop();
   EXPECT_EQ(gpu.live_allocations(), 0);
 }
 
-TEST(BlockReserve, ItsThreadFreesSmallOutputsAndAnOutputMayOutliveIt) {
+TEST(BlockReserve, AnOutputMayOutliveIt) {
   FakeGpu gpu;
   c10::Storage kept;
   {
@@ -68,9 +68,9 @@ TEST(BlockReserve, ItsThreadFreesSmallOutputsAndAnOutputMayOutliveIt) {
     const std::vector<int64_t> sizes{100, 100};
     reserve.take(sizes, Need::kAny);
     await([&] { return reserve.bytes() == 2 * kAhead * kGranuleBytes; });
-    StorageMaker storages(reserve.returned(), 400);
+    StorageMaker storages(reserve.turns(), 400);
     for (int round = 0; round < 200; ++round) {
-      const BlockReserve::Precedence precedence(round % 2 == 0 ? &reserve : nullptr);
+      const auto precedence = precedence_over(round % 2 == 0 ? &reserve : nullptr);
       for (c10::DataPtr& block : reserve.take(sizes, Need::kAny)) {
         kept = block ? storages.make(std::move(block), 100, nullptr) : kept;
       }
@@ -87,9 +87,9 @@ TEST(BlockReserve, CallersGoOnWhenItsThreadStalls) {
   const std::vector<int64_t> sizes(40, 100);
   reserve.take(sizes, Need::kAny);
   await([&] { return reserve.bytes() == 40 * kAhead * kGranuleBytes; });
-  StorageMaker storages(reserve.returned(), sizes.size());
+  StorageMaker storages(reserve.turns(), sizes.size());
   {
-    const BlockReserve::Precedence stall(&reserve);
+    const auto stall = precedence_over(&reserve);
     for (int64_t round = 0; round < kAhead + 3; ++round) {
       std::vector<c10::DataPtr> blocks = reserve.take(sizes, Need::kAny);
       EXPECT_EQ(found_in(blocks), round < kAhead ? sizes.size() : 0);
@@ -97,6 +97,7 @@ TEST(BlockReserve, CallersGoOnWhenItsThreadStalls) {
         storages.make(std::move(block), 100, nullptr);
       }
     }
+    EXPECT_EQ(gpu.live_allocations(), 0);  // Each was freed as it was dropped.
   }
   await([&] { return reserve.bytes() == 40 * kAhead * kGranuleBytes; });
   EXPECT_EQ(gpu.live_allocations(), 40 * kAhead);
@@ -153,6 +154,20 @@ TEST_F(IndependentTest, TheHandOverScattersInTheConsumersStreamAndKeepsTheCarrie
     await([&] { return !carriers->are_in_use(); });
     batch.expect_in(std::move(results));
   }
+}
+
+TEST_F(IndependentTest, CarriersThatAreDroppedBeforeTheirScatterHoldTheLaneBack) {
+  const DeviceStream consumer = current_stream_of(gpu);
+  FakeGpu::Stall stall = gpu.stall(consumer.stream);
+  const auto transfer = start(Separation::kAtHandOver);
+  engine.advance(transfer, Phase::kDone);
+  Results results = transfer->take_results();
+  results.hand_to(consumer, false);
+  results.take_held_carriers();
+  EXPECT_FALSE(gpu.is_idle(gpu.stream(Lane::kFree)));
+  stall.reset();
+  gpu.drain_all();
+  batch.expect_in(std::move(results));
 }
 
 }  // namespace

@@ -363,10 +363,18 @@ py::object Copy::take() {
   }
   await_handover();
   const DeviceStream consumer = current_stream_of(*start_.device);
+  // An interrupted call may have queued the scatter in its stream, whose pool then has the outputs.
+  if (tried_on_ && tried_on_ != consumer.stream) {
+    consumer.device->wait(consumer.stream, *consumer.device->record(*tried_on_));
+  }
+  const bool is_retry = std::exchange(tried_on_, consumer.stream).has_value();
   if (!in_callers_stream() || consumer.stream != start_.stream) {
     order_before(consumer);
   }
   build();
+  if (is_retry) {
+    use_on(result_, consumer, consumer.device->tracks_use());
+  }
   taken_ = true;
   tree_ = Tree();
   carriers_ = results().take_held_carriers();

@@ -108,6 +108,8 @@ class Copy : public OwnedByProcess {
   std::shared_ptr<Transfer> transfer_;
   std::optional<Results> results_;
   std::unique_ptr<HeldCarriers> carriers_;
+  // The stream of the last call of take().
+  std::optional<c10::Stream> tried_on_;
   // Null unless the copy reads tensors after start_copy() has returned.
   std::shared_ptr<WriteWatch> watch_;
   py::object result_;
