@@ -43,8 +43,8 @@ def agree(recorded: Any, plain: Any) -> bool:
         made = rendered(recorded.contents.items(), recorded)
         is_alike = recorded.plain_class is type(plain) and facts[0] == facts[1]
         return is_alike and made is not None and torch.equal(made, plain)
-    if not isinstance(recorded, Image.Image):
-        return type(recorded) is type(plain) and bool(recorded == plain)
+    if isinstance(recorded, list):
+        return bool(recorded == plain)
     if not is_pending(recorded) or (recorded.size, recorded.info) != (plain.size, plain.info):
         return False
     made_bytes = rendered_bytes(recorded)
