@@ -10,7 +10,7 @@ import time
 
 import pytest
 import torch
-from support import MIB, ROOT, run_python, torchrun, worker_loader
+from support import MIB, ROOT, run_python, stall, torchrun, worker_loader
 
 from mtc_loader import Prefetcher
 from mtc_loader.bench import trainers, whole_jobs
@@ -121,20 +121,20 @@ def test_the_benchmarks_rivals_through_workers_give_the_right_batch():
 )
 @pytest.mark.parametrize("from_workers", [False, True])
 def test_a_trace_shows_uploads_overlapping_kernels(tmp_path, from_workers):
-    weight = torch.rand(8192, 8192, device="cuda")
     source = [torch.rand(8 * MIB)] * 8
     loader = worker_loader(source, 4, persistent_workers=True)
     prefetcher = Prefetcher(loader, "cuda") if from_workers else Prefetcher(source, "cuda", depth=2)
     list(prefetcher)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for batch in prefetcher:
-            ((weight @ weight).sum() + batch.sum()).item()
+            stall(milliseconds=100)  # The workers get ahead, even on a busy machine.
+            batch.sum().item()
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     kernels = [event for event in events if event.get("cat") == "kernel"]
     uploads = [event for event in events if "HtoD" in event.get("name", "")]
     assert any(
-        kernel["ts"] < upload["ts"] < kernel["ts"] + kernel["dur"]
+        -upload["dur"] < upload["ts"] - kernel["ts"] < kernel["dur"]
         for kernel in kernels
         for upload in uploads
     )

@@ -194,7 +194,7 @@ def test_stats_does_not_blame_the_gil_for_a_source_that_sleeps():
 
 @pytest.mark.gpu
 def test_stats_counts_the_time_that_the_stream_waits_for_an_upload():
-    prefetcher = Prefetcher([torch.ones(MIB)], "cuda")
+    prefetcher = Prefetcher([torch.ones(2 * MIB)], "cuda")  # Too large for the caller's stream.
     list(prefetcher)
     stall(torch.cuda.ExternalStream(_C.upload_stream(0)), milliseconds=500)
     list(prefetcher)
