@@ -65,8 +65,8 @@ def test_info_describes_the_build():
 def test_the_benchmark_writes_its_table_json_and_chart(tmp_path):
     files = ["--json", tmp_path / "out.json", "--chart", tmp_path / "out.png"]
     done = run_python("-m", "mtc_loader.bench", "--workload", "tokens", "--rounds", 1, *files)
-    (table,) = json.loads(files[1].read_text())["tables"]
-    assert {"mtc_loader", ".to()"} <= set(table["rows"]["tokens"])
+    calls, loops = json.loads(files[1].read_text())["tables"]
+    assert {"mtc_loader", ".to()"} <= set(calls["rows"]["tokens"]) == set(loops["rows"]["tokens"])
     assert "vs. fastest" in done.stdout
     assert files[3].read_bytes().startswith(b"\x89PNG")
 
