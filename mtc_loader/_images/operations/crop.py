@@ -90,11 +90,8 @@ def _exif_transpose(_real: object, image: Any) -> Any:
 def _pad(
     _real: object, image: Any, padding: Any, fill: Any = 0, padding_mode: Any = "constant"
 ) -> Any:
-    if (type(padding), type(fill), type(padding_mode)) != (
-        int,
-        int,
-        str,
-    ) or padding_mode != "constant":
+    is_constant = type(padding_mode) is str and padding_mode == "constant"
+    if not (is_constant and type(padding) is int and type(fill) is int):
         return None
     width, height = image.size
     return _cut(image, (-padding, -padding, width + padding, height + padding), _grey(fill), False)
